@@ -1,0 +1,113 @@
+"""The settings that decide a video's maths. Speed and memory settings are not among them."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, get_args
+
+Context = Literal["matched", "input", "estimate", "clean"]
+Update = Literal["renoise", "euler"]
+PrefixContext = Literal["clean", "noised"]
+Order = Literal["auto", "step_first", "block_first"]
+
+MAX_STEPS = 1000
+
+
+def check_choice(name: str, value: object, choices: object) -> None:
+    """Refuse a `value` that is not in the Literal type `choices`."""
+    if value not in get_args(choices):
+        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}; got {value!r}")
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
+
+
+def shifted_timesteps(steps: int, shift: float) -> tuple[float, ...]:
+    """Evenly spaced noise levels, pushed towards noise by `shift`. HiAR's are (4, 5)."""
+    levels = (1 - i / steps for i in range(steps))
+    return tuple(1000 * shift * u / (1 + (shift - 1) * u) for u in levels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerConfig:
+    """How a video is denoised. The defaults are HiAR's. Frames here are latent frames."""
+
+    timesteps: tuple[float, ...] = (1000, 937.5, 833.3333, 625)
+    """The noise level of each step, falling from at most 1000. Used as given, with no shift."""
+    context: Context = "matched"
+    """What a step sees of earlier blocks: their output of this step (matched), their input to
+    it, their x0 estimate at it, or the finished blocks (clean)."""
+    update: Update = "renoise"
+    """How a step reaches the next level: fresh noise on the estimate, or along the velocity."""
+    block_frames: int = 3
+    """Frames denoised together."""
+    window_frames: int = 21
+    """Frames that a block attends to, itself and the sinks included."""
+    sink_frames: int = 0
+    """Frames at the start of the video that never leave the window."""
+    clean_blocks: int = 0
+    """Blocks after the prefix that are made under clean context and then act as a prefix."""
+    context_timestep: float = 0
+    """With clean context, the fixed level that finished blocks are re-noised to."""
+    prefix_context: PrefixContext = "clean"
+    """Whether given frames are seen clean or noised to the level of their neighbours."""
+    guidance: float = 1
+    """Classifier-free guidance against a negative prompt. Distilled models use 1, which is off."""
+    bidirectional: bool = False
+    """Denoise the whole clip as one block, as teachers do."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "timesteps", tuple(float(t) for t in self.timesteps))
+        if not 1 <= self.steps <= MAX_STEPS:
+            raise ValueError(f"timesteps must list 1 to {MAX_STEPS} levels; got {self.steps}")
+        if not (self.levels[0] <= 1000 and all(a > b for a, b in pairwise(self.levels))):
+            raise ValueError(
+                "timesteps must fall from at most 1000 and stay above 0 (the last step always "
+                f"ends at 0); got {self.timesteps}"
+            )
+        check_choice("context", self.context, Context)
+        check_choice("update", self.update, Update)
+        check_choice("prefix_context", self.prefix_context, PrefixContext)
+        check_count("block_frames", self.block_frames, 1)
+        check_count("sink_frames", self.sink_frames, 0)
+        check_count("clean_blocks", self.clean_blocks, 0)
+        check_count(
+            "window_frames, which holds a block and the sinks,",
+            self.window_frames,
+            self.block_frames + self.sink_frames,
+        )
+        if not 0 <= self.context_timestep < 1000:
+            raise ValueError(f"context_timestep must be in [0, 1000); got {self.context_timestep}")
+        if self.context_timestep and self.context != "clean":
+            raise ValueError(
+                f"context_timestep needs context='clean': {self.context!r} sets its own levels"
+            )
+        if not math.isfinite(self.guidance):
+            raise ValueError(f"guidance must be a finite number; got {self.guidance}")
+
+    @property
+    def steps(self) -> int:
+        return len(self.timesteps)
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """Step j goes from `levels[j]` to `levels[j + 1]`."""
+        return (*self.timesteps, 0.0)
+
+    @property
+    def stages(self) -> list[range]:
+        """The steps grouped by the cache that they share."""
+        if self.context == "clean" or self.bidirectional:
+            return [range(self.steps)]
+        return [range(step, step + 1) for step in range(self.steps)]
+
+    def context_level(self, step: int) -> float:
+        """The noise level at which `step` sees earlier blocks."""
+        return {
+            "matched": self.levels[step + 1],
+            "input": self.levels[step],
+            "estimate": 0.0,
+            "clean": self.context_timestep,
+        }[self.context]

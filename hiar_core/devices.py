@@ -1,0 +1,69 @@
+"""What this machine's devices are and can do."""
+
+import sys
+import time
+from importlib.util import find_spec
+
+import torch
+
+Device = torch.device | str
+
+
+def find_device(name: Device | None = None) -> torch.device:
+    """The named device with its index filled in, or else the best one present."""
+    present = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    present += [torch.device("mps", 0)] * torch.backends.mps.is_available()
+    present += [torch.device("cpu")]
+    if name is None:
+        name = present[0].type
+    for device in present:
+        if str(name) == "cuda" and device.type == "cuda":
+            return torch.device("cuda", torch.cuda.current_device())
+        if str(name) in (str(device), device.type):
+            return device
+    raise ValueError(f"no device {str(name)!r}: this machine has {', '.join(map(str, present))}")
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16, which the models were trained in, wherever the hardware computes in it."""
+    if device.type == "cuda":
+        native = torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0)
+        return torch.bfloat16 if native else torch.float16
+    if device.type == "mps":
+        return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that new tensors can take on `device`."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    if device.type == "meta" or find_spec("psutil") is None:  # sampling alone does not need it
+        return sys.maxsize
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type in ("cuda", "mps"):
+        torch.accelerator.synchronize(device)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The measured FLOP/s of a large matrix product."""
+    side = 1024 if device.type == "cpu" else 4096
+    # Random values, because constant ones draw less power and let a GPU clock higher.
+    matrix = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    times = []
+    for _ in range(5):
+        synchronize(device)
+        began = time.perf_counter()
+        for _ in range(4):
+            torch.mm(matrix, matrix)
+        synchronize(device)
+        times.append((time.perf_counter() - began) / 4)
+    return 2 * side**3 / min(times)

@@ -1,0 +1,1 @@
+"""The networks of Wan2.1: transformer, VAE and text encoder."""

@@ -1,0 +1,152 @@
+"""The Wan2.1 text-to-video transformer, under Wan's own parameter names."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from ..config import SamplerConfig
+from ..geometry import CHANNELS, PATCH
+from .attention import attention
+from .layer import EAGER, Halves, Layer, Text, modulate
+from .rope import rotation_table
+
+TIME_FEATURES = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The defaults are Wan2.1 1.3B."""
+
+    dim: int = 1536
+    ffn_dim: int = 8960
+    layers: int = 30
+    head_dim: int = 128
+    text_dim: int = 4096
+    text_len: int = 512
+
+    @property
+    def heads(self) -> int:
+        return self.dim // self.head_dim
+
+
+class Attend(Protocol):
+    """Self-attention for one pass: what its frames may see, and where their keys are kept."""
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """k and v are [B, F, S, heads, head_dim]; q holds the last frames of these, perhaps none.
+
+        Returns [B, query tokens, heads, head_dim].
+        """
+
+
+def full_attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attention(q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2))
+
+
+def time_features(timesteps: Tensor) -> Tensor:
+    half = TIME_FEATURES // 2
+    exponents = torch.arange(half, dtype=torch.float32, device=timesteps.device) / half
+    angles = timesteps.float()[..., None] * 10000**-exponents
+    return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+class Head(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.head = nn.Linear(dim, PATCH * PATCH * CHANNELS)
+        self.modulation = nn.Parameter(torch.randn(1, 2, dim) / dim**0.5)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        shift, scale = (time[:, :, None, None] + self.modulation.to(time)).unbind(3)
+        return self.head(modulate(x, shift, scale))
+
+
+class WanTransformer(nn.Module):
+    """Holds weights and nothing of a run.
+
+    The forward pass calls its leaves and never reads their weights, so any of them may be
+    swapped for a layer that is quantised, patched or offloaded.
+    """
+
+    settings: SamplerConfig | None = None
+    """The sampler settings of the checkpoint, where they are known."""
+    compute_dtype: torch.dtype | None = None
+    """Set this and `compute_device` where the weights are stored otherwise than they are used."""
+    compute_device: torch.device | None = None
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        dim, patch = architecture.dim, (1, PATCH, PATCH)
+        self.patch_embedding: nn.Module = nn.Conv3d(CHANNELS, dim, patch, stride=patch)
+        self.text_embedding = nn.Sequential(
+            nn.Linear(architecture.text_dim, dim), nn.GELU(approximate="tanh"), nn.Linear(dim, dim)
+        )
+        self.time_embedding = nn.Sequential(
+            nn.Linear(TIME_FEATURES, dim), nn.SiLU(), nn.Linear(dim, dim)
+        )
+        self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(dim, 6 * dim))
+        self.blocks = nn.ModuleList(
+            Layer(dim, architecture.ffn_dim, architecture.heads) for _ in range(architecture.layers)
+        )
+        self.head = Head(dim)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.compute_dtype or self.head.modulation.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.compute_device or self.head.modulation.device
+
+    def embed_text(self, embedding: Tensor) -> Tensor:
+        # Cross-attention has no mask and the weights were trained with the padding: it matters.
+        padding = self.architecture.text_len - embedding.shape[1]
+        rows = F.pad(embedding.to(self.device, self.dtype), (0, 0, 0, padding))
+        return self.text_embedding(rows)
+
+    def forward(
+        self,
+        latents: Tensor,
+        timesteps: Tensor,
+        text: Tensor | Text,
+        attend: Attend = full_attention,
+        *,
+        start: int = 0,
+        skip: int = 0,
+        halves: Halves = EAGER,
+    ) -> Tensor:
+        """The velocity, noise minus x0: [B, 16, F - skip, h, w] in the compute dtype.
+
+        Args:
+            latents: [B, 16, F, h, w], on the model's device.
+            timesteps: [B or 1, F], each frame's noise level in 0..1000.
+            text: [B, tokens, text_dim].
+            start: the first frame's position in the video.
+            skip: leading frames that are only being committed. Their work stops at the last
+                layer's keys and values.
+        """
+        frames, rows, columns = latents.shape[2], *(side // PATCH for side in latents.shape[3:])
+        x = self.patch_embedding(latents.to(self.dtype)).to(self.dtype)
+        x = rearrange(x, "b d f r c -> b f (r c) d").contiguous()
+        time = self.time_embedding(time_features(timesteps).to(x.dtype)).to(x.dtype)
+        layer_time = self.time_projection(time).to(x.dtype).unflatten(-1, (1, 6, -1))
+        prompt = text if isinstance(text, Text) else Text(text)
+        text_rows = prompt.once(self, lambda: self.embed_text(prompt.embedding))
+        rotation = rotation_table(
+            range(start, start + frames), rows, columns, self.architecture.head_dim, x.device
+        )
+        for index, layer in enumerate(self.blocks):
+            skipped = skip if index == len(self.blocks) - 1 else 0
+            x = layer(
+                x, layer_time, text_rows, rotation, prompt, partial(attend, index), skipped, halves
+            )
+        if skip == frames:
+            return latents[:, :, :0]
+        x = self.head(x, time[:, skip:])
+        return rearrange(x, "b f (r c) (i j d) -> b d f (r i) (c j)", r=rows, i=PATCH, j=PATCH)
