@@ -1,7 +1,7 @@
 """The settings that decide a video's maths. Speed and memory settings are not among them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal, get_args
 
@@ -49,6 +49,8 @@ class SamplerConfig:
     """Frames at the start of the video that never leave the window."""
     clean_blocks: int = 0
     """Blocks after the prefix that are made under clean context and then act as a prefix."""
+    clean_timesteps: tuple[float, ...] | None = None
+    """A schedule of their own for those blocks: few-step models give the first one more steps."""
     context_timestep: float = 0
     """With clean context, the fixed level that finished blocks are re-noised to."""
     prefix_context: PrefixContext = "clean"
@@ -67,6 +69,8 @@ class SamplerConfig:
                 "timesteps must fall from at most 1000 and stay above 0 (the last step always "
                 f"ends at 0); got {self.timesteps}"
             )
+        if self.clean_timesteps is not None:
+            object.__setattr__(self, "clean_timesteps", self.for_clean_blocks().timesteps)
         check_choice("context", self.context, Context)
         check_choice("update", self.update, Update)
         check_choice("prefix_context", self.prefix_context, PrefixContext)
@@ -111,3 +115,18 @@ class SamplerConfig:
             "estimate": 0.0,
             "clean": self.context_timestep,
         }[self.context]
+
+    def for_clean_blocks(self) -> "SamplerConfig":
+        timesteps = self.timesteps if self.clean_timesteps is None else self.clean_timesteps
+        return replace(self, context="clean", timesteps=timesteps, clean_timesteps=None)
+
+    def with_denoise(self, denoise: float) -> "SamplerConfig":
+        """Only the last `denoise` share of the steps, at least one, for video to video."""
+        if not 0 < denoise <= 1:
+            raise ValueError(f"denoise must be above 0 and at most 1; got {denoise}")
+        kept = max(1, math.floor(denoise * self.steps + 0.5))
+        return (
+            self
+            if kept == self.steps
+            else replace(self, timesteps=self.timesteps[-kept:], clean_timesteps=None)
+        )

@@ -104,11 +104,10 @@ class WanTransformer(nn.Module):
     def device(self) -> torch.device:
         return self.compute_device or self.head.modulation.device
 
-    def embed_text(self, embedding: Tensor) -> Tensor:
-        # Cross-attention has no mask and the weights were trained with the padding: it matters.
-        padding = self.architecture.text_len - embedding.shape[1]
-        rows = F.pad(embedding.to(self.device, self.dtype), (0, 0, 0, padding))
-        return self.text_embedding(rows)
+    def pad_text(self, text: Tensor) -> Tensor:
+        """Cross-attention has no mask and the weights were trained with the padding: it matters."""
+        padding = self.architecture.text_len - text.shape[1]
+        return F.pad(text.to(self.device, self.dtype), (0, 0, 0, padding))
 
     def forward(
         self,
@@ -137,7 +136,7 @@ class WanTransformer(nn.Module):
         time = self.time_embedding(time_features(timesteps).to(x.dtype)).to(x.dtype)
         layer_time = self.time_projection(time).to(x.dtype).unflatten(-1, (1, 6, -1))
         prompt = text if isinstance(text, Text) else Text(text)
-        text_rows = prompt.once(self, lambda: self.embed_text(prompt.embedding))
+        text_rows = prompt.once(self, lambda: self.text_embedding(self.pad_text(prompt.embedding)))
         rotation = rotation_table(
             range(start, start + frames), rows, columns, self.architecture.head_dim, x.device
         )

@@ -1,0 +1,229 @@
+"""The one estimate of memory, and the choice of order and cache placement that follows from it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from .codec import DecoderMemory
+from .config import Order, SamplerConfig, check_count
+from .geometry import (
+    CHANNELS,
+    FPS,
+    MAX_BATCH,
+    MAX_SECONDS,
+    PATCH,
+    SIZE_MULTIPLE,
+    SPACE_STRIDE,
+    latent_frames,
+    latent_size,
+)
+from .wan.transformer import Architecture, WanTransformer
+
+HEADROOM = 0.95
+"""The share of free memory that a plan may take; the rest is for fragmentation and workspaces."""
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
+
+
+def parameter_count(architecture: Architecture) -> int:
+    with torch.device("meta"):
+        return sum(p.numel() for p in WanTransformer(architecture).parameters())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What decides a run's memory on one device. Byte counts leave out the weights."""
+
+    architecture: Architecture
+    dtype: torch.dtype
+    config: SamplerConfig
+    shape: tuple[int | None, int, int]
+    batch: int = 1
+    fuse: bool = True
+    prompts: int = 1
+    """Prompts whose keys are alive at once."""
+    decoder: DecoderMemory = DecoderMemory()  # noqa: RUF009  (a tuple)
+    """A decoder that shares the device."""
+
+    def __post_init__(self) -> None:
+        length, height, width = self.shape
+        latent_size(width * SPACE_STRIDE, height * SPACE_STRIDE)
+        if length is not None:
+            check_count("the length in latent frames", length, 1)
+            if length > latent_frames(MAX_SECONDS * FPS):
+                raise ValueError(f"the length is over {MAX_SECONDS} s; give none for no end")
+        if not 1 <= self.batch <= MAX_BATCH:
+            raise ValueError(f"the batch must be 1 to {MAX_BATCH}; got {self.batch}")
+        if self.config.bidirectional:
+            if length is None:
+                raise ValueError("a bidirectional model needs a length: it cannot run endlessly")
+            whole = replace(self.config, block_frames=length, window_frames=length, sink_frames=0)
+            object.__setattr__(self, "config", whole)
+
+    @property
+    def blocks(self) -> int | None:
+        length = self.shape[0]
+        return None if length is None else math.ceil(length / self.config.block_frames)
+
+    @property
+    def slots(self) -> int:
+        """Frames in a cache; a video of one block has none."""
+        if self.blocks is None:
+            return self.config.window_frames
+        frames = min(self.config.window_frames, self.blocks * self.config.block_frames)
+        return 0 if self.blocks == 1 else frames
+
+    @property
+    def _row_bytes(self) -> int:
+        """One channel of one token, over the batch."""
+        return self.batch * (1 if self.config.guidance == 1 else 2) * self.dtype.itemsize
+
+    @property
+    def _frame_tokens(self) -> int:
+        return self.shape[1] * self.shape[2] // PATCH**2
+
+    @property
+    def ring_bytes(self) -> int:
+        """One layer of one cache."""
+        return 2 * self.slots * self._frame_tokens * self.architecture.dim * self._row_bytes
+
+    @property
+    def text_bytes(self) -> int:
+        a = self.architecture
+        return (
+            self.prompts * a.text_len * (a.text_dim + (2 * a.layers + 1) * a.dim) * self._row_bytes
+        )
+
+    @property
+    def pass_bytes(self) -> int:
+        """Activations at their peak, which is in the feed-forward network."""
+        a = self.architecture
+        fused = self.fuse and self.slots
+        tokens = self.config.block_frames * (2 if fused else 1) * self._frame_tokens
+        return tokens * (2 * a.ffn_dim + 6 * a.dim) * self._row_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        """One block's latents, which are float32."""
+        return self.batch * CHANNELS * self.config.block_frames * self._frame_tokens * PATCH**2 * 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one device holds its stages."""
+
+    order: Order
+    host_layers: int
+    """Layers of each cache that are kept in host memory."""
+    device_bytes: int
+    """The predicted peak, weights apart."""
+    host_bytes: int
+    decode_last: bool = False
+    """Finished blocks wait until the last cache has gone, to leave the decoder room."""
+
+    def __str__(self) -> str:
+        offloaded = f", and {gigabytes(self.host_bytes)} of host memory for the cache"
+        return (
+            f"{self.order.replace('_', '-')} order, {gigabytes(self.device_bytes)} beside the "
+            f"weights{offloaded if self.host_layers else ''}"
+        )
+
+
+def estimate(
+    work: Workload, order: Order, stages: int, host_layers: int = 0, decode_last: bool = False
+) -> Plan:
+    """The memory for `stages` stages in `order` on one device."""
+    caches = stages if order == "block_first" else 1
+    # Offloading takes two rings to ferry layers, and a third while a copy changes layout.
+    rings = caches * (work.architecture.layers - host_layers) + (3 if host_layers else 0)
+    window_blocks = math.ceil(work.slots / work.config.block_frames)
+    held = rings * work.ring_bytes + work.text_bytes + caches * window_blocks * work.block_bytes
+    if decode_last:
+        peak = max(held + work.pass_bytes, sum(work.decoder))
+    else:
+        peak = held + work.decoder.state + max(work.pass_bytes, work.decoder.working)
+    # torch rounds each pinned allocation up to a power of two.
+    pinned_ring = 1 << (work.ring_bytes - 1).bit_length()
+    return Plan(order, host_layers, peak, caches * host_layers * pinned_ring, decode_last)
+
+
+def _candidates(work: Workload, order: Order, stages: int, offload: bool | None) -> Iterator[Plan]:
+    """Best first: nothing offloaded before anything is, and early frames before late ones."""
+    ways: list[tuple[Order, bool]] = []
+    if order != "step_first":
+        ways += [("block_first", False)]
+    if order != "block_first" and work.blocks is not None:
+        ways += [("step_first", False), ("step_first", True)]
+    layers = work.architecture.layers
+    if not offload:
+        yield from (estimate(work, way, stages, 0, last) for way, last in ways)
+    if offload is not False:
+        way, last = ways[-1]  # the leanest, so that the least has to travel
+        for count in [layers] if offload else range(1, layers + 1):
+            yield estimate(work, way, stages, count, last)
+
+
+def plan(
+    work: Workload,
+    free: int,
+    host_free: int,
+    *,
+    order: Order = "auto",
+    stages: int | None = None,
+    offload: bool | None = None,
+) -> Plan:
+    """The best plan that fits in `free` device bytes, or a MemoryError that names a run that would.
+
+    `offload` None keeps as much of the cache in host memory as it must; True all; False none.
+    """
+    count = len(work.config.stages) if stages is None else stages
+
+    def best(work: Workload, order: Order = order) -> Plan | None:
+        for option in _candidates(work, order, count, offload):
+            if option.device_bytes <= free * HEADROOM and option.host_bytes <= host_free * HEADROOM:
+                return option
+        return None
+
+    if found := best(work):
+        return found
+    remedies = []
+    if order == "block_first" and stages is None and work.blocks and best(work, "step_first"):
+        remedies.append("the order step_first")
+    if work.batch > 1 and best(replace(work, batch=1)):
+        remedies.append("a batch of 1")
+    if size := next((smaller for smaller in _smaller_sizes(work) if best(smaller)), None):
+        remedies.append(f"the size {_pixels(size)}")
+    if short := next((shorter for shorter in _shorter_windows(work) if best(shorter)), None):
+        remedies.append(f"a window of {short.config.window_frames} latent frames")
+    least = min(_candidates(work, order, count, offload), key=lambda option: option.device_bytes)
+    advice = f"It would fit with {' or '.join(remedies)}." if remedies else "Free some memory."
+    host = f" ({gigabytes(host_free)} in the host)" if least.host_layers else ""
+    raise MemoryError(
+        f"Not enough memory for {_pixels(work)}: the leanest plan is {least}, "
+        f"but {gigabytes(max(free, 0))} is free{host}. {advice}"
+    )
+
+
+def _pixels(work: Workload) -> str:
+    return f"{work.shape[2] * SPACE_STRIDE}x{work.shape[1] * SPACE_STRIDE}"
+
+
+def _smaller_sizes(work: Workload) -> Iterator[Workload]:
+    length, height, width = work.shape
+    longest, unit = max(height, width), SIZE_MULTIPLE // SPACE_STRIDE
+    for side in range(longest - unit, 0, -unit):
+        h, w = (max(1, round(n * side / longest / unit)) * unit for n in (height, width))
+        share = h * w / (height * width)
+        decoder = DecoderMemory(*(math.ceil(part * share) for part in work.decoder))
+        yield replace(work, shape=(length, h, w), decoder=decoder)
+
+
+def _shorter_windows(work: Workload) -> Iterator[Workload]:
+    config = work.config
+    shortest = 2 * config.block_frames + config.sink_frames  # below this there is no context
+    for frames in range(work.slots - config.block_frames, shortest - 1, -config.block_frames):
+        yield replace(work, config=replace(config, window_frames=frames))

@@ -1,0 +1,146 @@
+"""Which device takes which steps, and which one decodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from . import memory
+from .codec import DecoderMemory
+from .config import Order, check_choice
+from .devices import free_memory, matmul_rate
+from .memory import Plan, Workload
+
+DECODER_COST = 1.1
+"""A decoded block in stages: the Wan VAE does half a stage's FLOPs at about half its rate."""
+OFFLOAD_COST = 1.1
+"""Enough to prefer, of two equal devices, the one that holds its caches itself."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One device's part of a run."""
+
+    slot: int
+    """The device's position in the list that was given."""
+    device: torch.device
+    stages: list[range]
+    plan: Plan
+
+    def __str__(self) -> str:
+        first, last = self.stages[0][0] + 1, self.stages[-1][-1] + 1
+        steps = f"step {first}" if first == last else f"steps {first}-{last}"
+        return f"{self.device}: {steps}, {self.plan}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    shares: list[Share]
+    """In the order that blocks pass through them."""
+    decode_slot: int
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.shares))
+
+
+def place(
+    work: Workload,
+    devices: Sequence[torch.device],
+    free: Sequence[int],
+    *,
+    order: Order = "auto",
+    offload: bool | None = None,
+    speeds: Sequence[float] | None = None,
+) -> Placement:
+    """Share out the stages so that the busiest device is as little busy as memory allows.
+
+    Args:
+        free: each device's bytes once the weights are on it.
+        order: matters on one device only; several always form a pipeline.
+        speeds: relative rates of the devices, measured here if they are of different kinds.
+    """
+    _check(work, order, len(devices))
+    stages = work.config.stages
+    host_free = free_memory(torch.device("cpu")) // len(devices)
+
+    def plan(slot: int, decodes: bool, count: int | None) -> Plan:
+        on_cpu = devices[slot].type == "cpu"
+        return memory.plan(
+            work if decodes else replace(work, decoder=DecoderMemory()),
+            free[slot],
+            host_free,
+            order=order if count is None and len(stages) > 1 else "block_first",
+            stages=count,
+            offload=bool(offload) if on_cpu else offload,
+        )
+
+    if len(devices) == 1:
+        return Placement([Share(0, devices[0], stages, plan(0, True, None))], 0)
+
+    rates = speeds or _speeds(devices, work.dtype)
+    decoding = DECODER_COST if any(work.decoder) else 0
+
+    def load(slot: int, decodes: bool, count: int) -> float:
+        """The time that the device spends on a block; infinite if that does not fit."""
+        if not count:
+            return decodes * decoding / rates[slot]
+        try:
+            offloaded = plan(slot, decodes, count).host_layers
+        except MemoryError:
+            return float("inf")
+        return (count * (OFFLOAD_COST if offloaded else 1) + decodes * decoding) / rates[slot]
+
+    def deal(decode_slot: int) -> tuple[float, list[int], int]:
+        counts = [0] * len(devices)
+        for _ in stages:
+            loads = [load(slot, slot == decode_slot, n + 1) for slot, n in enumerate(counts)]
+            counts[loads.index(min(loads))] += 1
+        busiest = max(load(slot, slot == decode_slot, n) for slot, n in enumerate(counts))
+        return busiest, counts, decode_slot
+
+    decoders = [slot for slot in range(len(devices)) if free[slot] >= sum(work.decoder)] or [0]
+    _, counts, decode_slot = min(map(deal, reversed(decoders)), key=lambda dealt: dealt[0])
+    shares = []
+    for slot, count in enumerate(counts):
+        if count:
+            taken, stages = stages[:count], stages[count:]
+            shares.append(Share(slot, devices[slot], taken, plan(slot, slot == decode_slot, count)))
+    return Placement(shares, decode_slot)
+
+
+def free_after_weights(
+    devices: Sequence[torch.device], weight_bytes: int, loaded: Sequence[torch.device] = ()
+) -> list[int]:
+    """What `place` needs as `free`. A device that is named twice shares its weights and memory."""
+    return [
+        (free_memory(device) - (0 if device in loaded else weight_bytes)) // devices.count(device)
+        for device in devices
+    ]
+
+
+def _check(work: Workload, order: Order, devices: int) -> None:
+    check_choice("order", order, Order)
+    config = work.config
+    if not devices:
+        raise ValueError("devices is empty: name at least one, or leave it out")
+    if config.bidirectional and devices > 1:
+        raise ValueError("a bidirectional model has no blocks to pipeline: use one device")
+    if config.context == "clean" and (devices > 1 or order == "step_first"):
+        what = "has no pipeline" if devices > 1 else "cannot run in the order step_first"
+        raise ValueError(
+            f"context 'clean' {what}, because every step of a block waits for the last step of "
+            "the block before. Use one device in the order block_first, or context 'matched' "
+            "(HiAR's) or 'estimate'."
+        )
+    if order == "step_first" and work.blocks is None:
+        raise ValueError("an endless run never finishes its first step: use the order block_first")
+
+
+def _speeds(devices: Sequence[torch.device], dtype: torch.dtype) -> list[float]:
+    kinds = [torch.cuda.get_device_name(d) if d.type == "cuda" else d.type for d in devices]
+    if len(set(kinds)) == 1:
+        return [1.0] * len(devices)
+    rates = {
+        kind: matmul_rate(d, dtype) for kind, d in dict(zip(kinds, devices, strict=True)).items()
+    }
+    return [rates[kind] for kind in kinds]

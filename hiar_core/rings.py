@@ -1,0 +1,102 @@
+"""Where a ring cache's tensors live: on the device, or in host memory with prefetch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def _empty_ring(keys: Tensor, slots: int) -> Tensor:
+    """Indexed [2, B, slots, S, heads, head_dim], but laid out with each head's keys together,
+    which is how attention reads them."""
+    batch, _, tokens, heads, head_dim = keys.shape
+    return keys.new_empty(2, batch, heads, slots, tokens, head_dim).permute(0, 1, 3, 4, 2, 5)
+
+
+class Ferry:
+    """Two device rings and a copy stream, shared by the offloaded caches of one device: while a
+    layer attends in one ring, the other is written back and filled for the next layer."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._rings: list[Tensor] = []
+
+    def ring(self, layer: int, keys: Tensor, slots: int) -> Tensor:
+        if not self._rings:
+            self._rings = [_empty_ring(keys, slots) for _ in range(2)]
+            if self._stream:  # so that a cancelled run's copies end before the memory is reused
+                for ring in self._rings:
+                    ring.record_stream(self._stream)
+        return self._rings[layer % 2]
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """Copies made inside follow all compute so far and overlap what comes next. That compute
+        in turn follows all earlier copies."""
+        if self._stream is None:
+            yield
+            return
+        compute = torch.cuda.current_stream(self._stream.device)
+        compute.wait_stream(self._stream)
+        self._stream.wait_stream(compute)
+        with torch.cuda.stream(self._stream):
+            yield
+
+
+class Rings:
+    """One ring a layer, allocated on first use. The first `host_layers` stay in host memory."""
+
+    def __init__(self, slots: int, host_layers: int, ferry: Ferry) -> None:
+        self._slots, self._host_layers, self._ferry = slots, host_layers, ferry
+        self._rings: dict[int, Tensor] = {}
+
+    @contextmanager
+    def visit(
+        self, layer: int, keys: Tensor, stored: int, written: list[slice]
+    ) -> Iterator[Tensor]:
+        """A layer's ring on the device. A pass visits every layer in order.
+
+        Args:
+            keys: [B, F, S, heads, head_dim], for their shape, dtype and device.
+            stored: the slots filled before this pass.
+            written: the slots that this pass writes.
+        """
+        if layer >= self._host_layers:
+            if layer not in self._rings:
+                self._rings[layer] = _empty_ring(keys, self._slots)
+            yield self._rings[layer]
+            return
+
+        def ends(layer: int) -> tuple[Tensor, Tensor]:
+            # Slot first, so that any run of slots is one piece of pinned memory: only then is
+            # the copy asynchronous.
+            on_device = self._ferry.ring(layer, keys, self._slots).movedim(2, 0)
+            if layer not in self._rings:
+                self._rings[layer] = torch.empty(
+                    on_device.shape, dtype=keys.dtype, device="cpu", pin_memory=keys.is_cuda
+                )
+            return on_device, self._rings[layer]
+
+        def fetch(layer: int) -> None:
+            on_device, on_host = ends(layer)
+            on_device[:stored].copy_(on_host[:stored], non_blocking=keys.is_cuda)
+
+        def store(layer: int) -> None:
+            on_device, on_host = ends(layer)
+            for slots in written:
+                on_host[slots].copy_(on_device[slots], non_blocking=keys.is_cuda)
+
+        ring, last = self._ferry.ring(layer, keys, self._slots), self._host_layers - 1
+        if layer == 0:
+            with self._ferry.copying():
+                fetch(0)
+        with self._ferry.copying():
+            if layer > 0:
+                store(layer - 1)
+            if layer < last:
+                fetch(layer + 1)
+        yield ring
+        if layer == last:
+            with self._ferry.copying():
+                store(layer)

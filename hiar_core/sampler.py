@@ -1,0 +1,140 @@
+"""The public way to make latents: `stream` and `sample`."""
+
+import copy
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .block import Block
+from .config import Order, SamplerConfig
+from .denoiser import PROMPTS_KEPT
+from .devices import Device, find_device
+from .flow import Noise, seeded_noise
+from .memory import Workload
+from .pipeline import Pipeline
+from .placement import Placement, free_after_weights, place
+from .run import Cell, Run
+from .timeline import Timeline
+from .wan.transformer import WanTransformer
+
+
+def stream(
+    model: WanTransformer | Sequence[WanTransformer],
+    text: Tensor | Timeline,
+    *,
+    shape: tuple[int | None, int, int],
+    config: SamplerConfig | None = None,
+    seed: int = 0,
+    order: Order = "auto",
+    devices: Sequence[Device] | None = None,
+    prefix: Tensor | None = None,
+    noise: Noise | None = None,
+    source: Tensor | None = None,
+    negative: Tensor | None = None,
+    compile: bool = False,
+    fuse: bool = True,
+    attention: str = "auto",
+    offload: bool | None = None,
+    placement: Placement | None = None,
+    on_step: Callable[[Cell], None] | None = None,
+) -> Generator[Tensor, None, None]:
+    """Finished blocks in order: normalised float32 latents [B, 16, F, h, w] on the CPU.
+
+    Bad arguments are refused by the call itself. Closing the generator cancels the run.
+
+    Args:
+        model: a transformer, or one for each device of a pipeline.
+        text: [B, up to 512, 4096], or a `Timeline` of such.
+        shape: latent (frames, height, width), prefix included. With None frames it never ends.
+        config: by default the checkpoint's own settings, or HiAR's where those are unknown.
+        seed: batch item i uses seed + i.
+        order: changes memory and latency, never the video. "auto" picks by free memory.
+        devices: share the steps out as a pipeline. The model is copied to those that lack it.
+        prefix: [B or 1, 16, P, h, w], the first P frames, which come back unchanged.
+        noise: (block, step, shape) to noise, in place of the seed.
+        source: [B or 1, 16, T, h, w], a video to start from, noised to the first timestep. See
+            `SamplerConfig.with_denoise`.
+        negative: the negative prompt, for a config with guidance.
+        compile: compile the layers, which pays on long runs.
+        fuse: commit each block in the same pass as the next block's denoising.
+        attention: "auto", a kernel's name, or the lossy "8bit".
+        offload: keep the cache in host memory. By default only what does not fit goes there.
+        placement: from `place`, made beforehand, in place of `order` and `offload`.
+        on_step: told of each (block, step), from that device's thread. Raise to cancel.
+    """
+    models = [model] if isinstance(model, nn.Module) else list(model)
+    first = models[0]
+    timeline = text if isinstance(text, Timeline) else Timeline(text)
+    if len(shape) != 3:
+        raise ValueError(f"shape must be latent (frames, height, width); got {shape}")
+    work = Workload(
+        architecture=first.architecture,
+        dtype=first.dtype,
+        config=config or first.settings or SamplerConfig(),
+        shape=shape,
+        batch=max(len(x) for x in (*timeline.texts, prefix, source) if x is not None),
+        fuse=fuse,
+        prompts=PROMPTS_KEPT if timeline is text else 1,
+    )
+    run = Run(
+        work=work,
+        timeline=timeline,
+        noise=noise or seeded_noise(seed),
+        prefix=prefix,
+        source=source,
+        negative=negative,
+        compile=compile,
+        attention=attention,
+    )
+    loaded = [each.device for each in models]
+    if placement is None:
+        wanted = loaded if devices is None else [find_device(name) for name in devices]
+        weights = sum(p.numel() * p.element_size() for p in first.parameters())
+        free = free_after_weights(wanted, weights, loaded)
+        placement = place(work, wanted, free, order=order, offload=offload)
+    return _finished_blocks(run, models, placement, on_step or (lambda cell: None))
+
+
+def sample(
+    model: WanTransformer | Sequence[WanTransformer],
+    text: Tensor | Timeline,
+    *,
+    shape: tuple[int, int, int],
+    **options: Any,
+) -> Tensor:
+    """The whole video, [B, 16, T, h, w], from the arguments of `stream`."""
+    if shape[0] is None:
+        raise ValueError("sample needs a length; stream runs without one")
+    return torch.cat(list(stream(model, text, shape=shape, **options)), 2)
+
+
+def _finished_blocks(
+    run: Run, models: list[WanTransformer], placement: Placement, on_step: Callable[[Cell], None]
+) -> Generator[Tensor, None, None]:
+    shares = placement.shares
+    copies = {model.device: model for model in models}
+    with Pipeline() as pipeline:
+
+        def report(cell: Cell) -> None:
+            pipeline.check()
+            on_step(cell)
+
+        links = []
+        for share in shares:
+            if share.device not in copies:
+                copies[share.device] = _copy_to(models[0], share.device)
+            model = models[share.slot] if len(models) > 1 else copies[share.device]
+            links.append(run.link(model, share, report))
+        alone = len(shares) == 1 and shares[0].slot == placement.decode_slot
+        blocks: Iterable[Block] = run.blocks()
+        for share, link in zip(shares, links, strict=True):
+            blocks = link(blocks) if alone else pipeline.add(link(blocks), share.device)
+        yield from map(run.trimmed, blocks)
+
+
+def _copy_to(model: WanTransformer, device: torch.device) -> WanTransformer:
+    """A copy made straight on `device`, with no second one where the model already is."""
+    moved = {id(p): nn.Parameter(p.detach().to(device), False) for p in model.parameters()}
+    return copy.deepcopy(model, moved).to(device)

@@ -1,0 +1,62 @@
+"""Prompts over time."""
+
+import math
+import threading
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .geometry import FPS, MAX_SECONDS, video_frames
+
+
+@dataclass(frozen=True)
+class Cue:
+    frame: int
+    """The first video frame that may follow this text."""
+    text: Tensor
+    refresh: bool
+
+
+class Timeline:
+    """A standing prompt and the prompts that replace it later. Pass it in place of `text`.
+
+    A prompt takes over at the first block that starts at or after its time, so earlier frames
+    stay as they were. With `refresh`, the cached window is recomputed under the new text, which
+    makes the change show sooner at the cost of one commit for each block in the window.
+    """
+
+    def __init__(self, text: Tensor) -> None:
+        self._cues = [Cue(0, text, False)]
+        self._lock = threading.Lock()
+        self._next_frame = 0
+
+    @property
+    def texts(self) -> list[Tensor]:
+        return [cue.text for cue in self._cues]
+
+    def at(self, seconds: float, text: Tensor, *, refresh: bool = True) -> "Timeline":
+        """Add a prompt at a time. Returns this timeline, so calls chain."""
+        if not 0 <= seconds <= MAX_SECONDS:
+            raise ValueError(f"a prompt's time must be 0 to {MAX_SECONDS} s; got {seconds}")
+        with self._lock:
+            self._add(Cue(math.ceil(seconds * FPS), text, refresh))
+        return self
+
+    def change(self, text: Tensor, *, refresh: bool = True) -> float:
+        """Change the prompt of a running stream from its next block on, from any thread.
+
+        Returns the second at which the change takes effect.
+        """
+        with self._lock:
+            self._add(Cue(self._next_frame, text, refresh))
+            return self._next_frame / FPS
+
+    def take(self, start: int, frames: int) -> tuple[Tensor, bool]:
+        """The text of the block of these latent frames, and whether it asks for a refresh."""
+        with self._lock:
+            self._next_frame = video_frames(start + frames)
+            cue = next(cue for cue in reversed(self._cues) if cue.frame <= video_frames(start))
+        return cue.text, cue.refresh and cue.frame > video_frames(start - frames)
+
+    def _add(self, cue: Cue) -> None:
+        self._cues = sorted([*self._cues, cue], key=lambda cue: cue.frame)
