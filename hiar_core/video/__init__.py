@@ -1,0 +1,8 @@
+"""Video and image files. Frames are uint8 RGB tensors, and sizes are (width, height)."""
+
+from .images import fit, read_image
+from .reader import read_frames
+from .settings import read_settings
+from .writer import VideoWriter
+
+__all__ = ["VideoWriter", "fit", "read_frames", "read_image", "read_settings"]

@@ -1,0 +1,121 @@
+"""Videos as a player shows them, a frame at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..geometry import FPS, MAX_SECONDS
+from .images import Size, fit
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
+
+Source = str | Path | BinaryIO
+
+# FFmpeg's matrix codes, by PyAV's names for them. Not every PyAV looks at a frame's tag itself.
+_MATRICES = {1: "ITU709", 4: "FCC", 5: "ITU601", 6: "ITU601", 7: "SMPTE240M"}
+
+
+def _name(source: Source) -> str:
+    return str(source if isinstance(source, str | Path) else getattr(source, "name", "the video"))
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[InputContainer]:
+    """A container with a video stream. FFmpeg's errors become ones that name the file."""
+    import av
+
+    # An absolute path is never taken for a URL, and a playlist can't reach the network.
+    file = str(Path(source).absolute()) if isinstance(source, str | Path) else source
+    options = {"protocol_whitelist": "file"}
+    try:
+        with av.open(file, "r", options=options, metadata_errors="replace") as container:
+            if not container.streams.video:
+                raise ValueError(f"{_name(source)} has no video in it")
+            yield container
+    except av.FFmpegError as error:
+        raise ValueError(
+            f"can't read {_name(source)} as a video: {error.strerror}; "
+            "check the path, and that a player shows it"
+        ) from error
+
+
+def read_frames(
+    source: Source, size: Size | None = None, fps: float | None = FPS
+) -> Iterator[Tensor]:
+    """uint8 RGB frames [H, W, 3]: upright, with square pixels, and fitted to `size`.
+
+    They come at `fps` a second whatever the file's own rate is; None gives each stored frame once.
+    """
+    if fps is not None and not 0 < fps < math.inf:
+        raise ValueError(f"fps must be above 0; got {fps}")
+    with opened(source) as container:
+        stream = container.streams.video[0]
+        stream.thread_type = "AUTO"
+        aspect = float(stream.sample_aspect_ratio or 1)
+        given = 0
+        for frame, end in _timed(container, stream):
+            if fps is None:
+                due = given + 1
+            elif end > MAX_SECONDS:
+                raise ValueError(f"{_name(source)} is longer than the limit of {MAX_SECONDS} s")
+            else:  # each output frame is the one on screen in the middle of its own interval
+                due = max(1, math.floor(end * fps + 0.5))
+            if due > given:
+                pixels, aspect_shown = _upright(frame, aspect)
+                size = size or (round(pixels.shape[1] * aspect_shown), pixels.shape[0])
+                pixels = fit(pixels[None], size, aspect_shown)[0]
+                for _ in range(due - given - 1):
+                    yield pixels.clone()
+                yield pixels
+                given = due
+        if not given:
+            raise ValueError(f"{_name(source)} holds no frames; check that a player shows it")
+
+
+def _timed(container: InputContainer, stream: VideoStream) -> Iterator[tuple[VideoFrame, float]]:
+    """Each frame, and the seconds from the first frame until it leaves the screen."""
+    usual = float(1 / (stream.guessed_rate or Fraction(FPS)))
+    shown, origin, start = None, 0.0, 0.0
+    for frame in container.decode(stream):
+        if shown is None:
+            origin = frame.time or 0.0
+        else:  # a raw stream has no times
+            start = start + usual if frame.time is None else max(start, frame.time - origin)
+            yield shown, start
+        shown = frame
+    if shown is not None:
+        stated = getattr(shown, "duration", 0) * (shown.time_base or 0)  # PyAV 15 and later
+        yield shown, start + (float(stated) or usual)
+
+
+def _rgb(frame: VideoFrame) -> np.ndarray:
+    high_definition = frame.width >= 1280 or frame.height > 576  # how players guess if untagged
+    guess = "ITU709" if high_definition and frame.color_range != 2 else "ITU601"
+    matrix = _MATRICES.get(frame.colorspace, guess)
+    return frame.to_ndarray(
+        format="rgb24", src_colorspace=matrix, src_color_range=frame.color_range
+    )
+
+
+def _upright(frame: VideoFrame, aspect: float) -> tuple[Tensor, float]:
+    """The pixels [H, W, 3] after the file's quarter turns and mirroring, and their aspect."""
+    pixels = _rgb(frame)
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is not None:
+        # It takes (x, y) to (a x + c y, b x + d y).
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        if abs(b) > abs(a):
+            pixels, aspect, a, d = pixels.swapaxes(0, 1), 1 / aspect, c, b
+        pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    return torch.from_numpy(pixels.copy()), aspect

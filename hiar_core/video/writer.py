@@ -1,0 +1,134 @@
+"""An H.264 MP4 that is playable at every moment while it grows."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..geometry import FPS, MAX_SIDE
+from .settings import settings_tag
+from .sink import Sink
+
+DEFAULT_CRF = 17
+MAX_CRF = 51
+CHUNK_FRAMES = 12
+PENDING_CHUNKS = 2  # enough to overlap encoding with the next block; a kill loses at most these
+
+# Every frame goes to disk as a fragment that stands alone. On closing, the muxer indexes them
+# in place, which leaves an ordinary MP4 without a second copy.
+_MUXER = {
+    "movflags": "hybrid_fragmented+frag_every_frame+use_metadata_tags",
+    "flush_packets": "1",
+}
+_BT709, _LIMITED_RANGE = 1, 1  # FFmpeg's codes
+
+
+class VideoWriter:
+    """Encodes in a background thread. Use it as a context manager, or call `close`.
+
+    The path is claimed at once, so a run learns of a bad one before it samples. With `overwrite`,
+    an existing file stays as it is until the first frame arrives.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        width: int,
+        height: int,
+        *,
+        settings: dict[str, Any] | None = None,
+        crf: int = DEFAULT_CRF,
+        overwrite: bool = False,
+    ) -> None:
+        if not all(2 <= side <= MAX_SIDE and side % 2 == 0 for side in (width, height)):
+            raise ValueError(
+                f"H.264 needs an even width and height of 2 to {MAX_SIDE} pixels; "
+                f"got {width}x{height}"
+            )
+        # At 0, x264 switches to a lossless profile that browsers and phones don't play.
+        if not 1 <= crf <= MAX_CRF:
+            raise ValueError(f"crf must be 1 (best) to {MAX_CRF} (smallest); got {crf}")
+        metadata = {} if settings is None else settings_tag(settings)
+        self.path, self.width, self.height = Path(path), width, height
+        self.frames = 0
+        """How many `write` has taken."""
+        self._sink = Sink(self.path, overwrite)
+        try:
+            self._open(metadata, crf)
+        except BaseException:
+            self._sink.close()
+            raise
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="hiar-video")
+        self._pending: deque[Future[None]] = deque()
+
+    def _open(self, metadata: dict[str, str], crf: int) -> None:
+        import av
+
+        self._container = av.open(self._sink, "w", format="mp4", options=_MUXER)
+        self._container.metadata.update(metadata)
+        # By default x264 holds back 40 frames or more, which a killed run would lose.
+        options = {"crf": str(crf), "preset": "fast", "tune": "zerolatency"}
+        self._stream = self._container.add_stream("libx264", rate=FPS, options=options)
+        codec = self._stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = self.width, self.height, "yuv420p"
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range = _LIMITED_RANGE
+        codec.gop_size = 4 * FPS  # so that players seek quickly
+
+    def write(self, frames: Tensor) -> None:
+        """Append uint8 RGB frames [n, H, W, 3]. Waits only while the encoder is behind."""
+        if self._sink.closed:
+            raise ValueError(f"{self.path} is already closed")
+        if frames.dtype != torch.uint8 or frames.shape[1:] != (self.height, self.width, 3):
+            raise ValueError(
+                f"frames must be uint8 [n, {self.height}, {self.width}, 3]; "
+                f"got {frames.dtype} {list(frames.shape)}"
+            )
+        for start in range(0, len(frames), CHUNK_FRAMES):
+            self._wait(PENDING_CHUNKS - 1)
+            # A copy, because the caller may reuse its buffer.
+            chunk = np.array(frames[start : start + CHUNK_FRAMES].cpu().numpy(), order="C")
+            self._pending.append(self._thread.submit(self._encode, chunk, self.frames))
+            self.frames += len(chunk)
+
+    def _wait(self, allowed: int) -> None:
+        while self._pending and (len(self._pending) > allowed or self._pending[0].done()):
+            self._pending.popleft().result()
+        self._sink.check()
+
+    def _encode(self, chunk: np.ndarray, first: int) -> None:
+        import av
+
+        for index, pixels in enumerate(chunk, first):
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                format="yuv420p", dst_colorspace="ITU709", dst_color_range=_LIMITED_RANGE
+            )
+            frame.pts = index
+            self._container.mux(self._stream.encode(frame))
+            self._sink.mark_playable()
+
+    def close(self) -> None:
+        """Finish the file, or remove it if no frame came. Raises OSError if the disk filled."""
+        if self._sink.closed:
+            return
+        self._thread.shutdown()
+        try:
+            if self.frames:
+                self._container.mux(self._stream.encode(None))
+            with self._sink.finishing():
+                self._container.close()
+        finally:
+            self._sink.close()
+        self._wait(0)
+
+    def __enter__(self) -> "VideoWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with suppress(*[OSError] if kind else []):  # don't hide why the run stopped
+            self.close()
