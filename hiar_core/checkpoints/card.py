@@ -1,0 +1,70 @@
+"""What tensors can't say about a model, and how a safetensors header stores it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from ..config import SamplerConfig, check_choice
+from ..wan.transformer import Architecture
+
+FORMAT_VERSION = 1
+Role = Literal["student", "initialisation", "teacher", "unsupported"]
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    settings: SamplerConfig | None = None
+    """How the model is sampled; None where that is unknown or the samplers can't do it."""
+    vae: str = "wan"
+    text_encoder: str = "umt5"
+    size: tuple[int, int] = (832, 480)
+    """The width and height that it was trained at, in pixels."""
+    role: Role = "student"
+    """A finished causal model, a starting point for training one, a bidirectional model, or a
+    causal model that needs another sampler."""
+    licence: str = "unknown"
+    negative_prompt: str = ""
+    base: str | None = None
+    """For a LoRA, the name or path of the model that it was trained on."""
+
+    def __post_init__(self) -> None:
+        check_choice("role", self.role, Role)
+        width, height = self.size
+        object.__setattr__(self, "size", (int(width), int(height)))
+
+
+def card_metadata(card: Card) -> dict[str, str]:
+    return {"format": "pt", "hiar": json.dumps({"version": FORMAT_VERSION, "card": asdict(card)})}
+
+
+def model_metadata(architecture: Architecture, card: Card) -> dict[str, str]:
+    """Ours, and the `config` from which ComfyUI builds its causal model."""
+    usual = Architecture()
+    transformer: dict[str, int] = {"num_layers": architecture.layers}
+    if card.role != "teacher":
+        transformer["causal_ar"] = True
+    if architecture.head_dim != usual.head_dim:
+        transformer["num_heads"] = architecture.heads
+    for name in ("text_dim", "text_len"):
+        if getattr(architecture, name) != getattr(usual, name):
+            transformer[name] = getattr(architecture, name)
+    return card_metadata(card) | {"config": json.dumps({"transformer": transformer})}
+
+
+def stored_card(metadata: Mapping[str, str]) -> Card | None:
+    if "hiar" not in metadata:
+        return None
+    try:
+        stored = json.loads(metadata["hiar"])
+        if stored["version"] <= FORMAT_VERSION:
+            fields = dict(stored["card"])
+            settings = fields.pop("settings")
+            return Card(**fields, settings=None if settings is None else SamplerConfig(**settings))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"its HiAR metadata is damaged ({error})") from error
+    raise ValueError(
+        f"it has format version {stored['version']}, and this release reads up to "
+        f"{FORMAT_VERSION}. Update ComfyUI-HiAR"
+    )

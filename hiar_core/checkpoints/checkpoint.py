@@ -1,0 +1,233 @@
+"""A transformer's file, checked and identified, with its weights still on disk."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..config import SamplerConfig
+from ..wan.transformer import Architecture
+from .card import Card, model_metadata, stored_card
+from .hub import SOURCES, locate
+from .identity import recognise
+from .layouts import architecture_of, in_wan_layout, kind_of
+from .lora import Lora, fit_lora, lora_card
+from .presets import CARDS, NEEDS, PRESETS, WAN_NEGATIVE_PROMPT, preset_card
+from .quantisation import dequantised
+from .reading import Contents, json_object, model_files, naming, read_contents, read_json
+
+logger = logging.getLogger(__name__)
+
+LoraChoice = str | Path | tuple[str | Path, float]
+"""A LoRA's file, alone for strength 1."""
+
+UNKNOWN = Card("unknown", negative_prompt=WAN_NEGATIVE_PROMPT)
+MAPPED_BYTES = 1 << 29
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    path: Path
+    stored: dict[str, Tensor] = field(repr=False)
+    """The file's tensors under Wan's names, mapped, with any fp8 scales and without LoRAs."""
+    architecture: Architecture
+    card: Card
+    evidence: str
+    """Where the card came from."""
+    entry: str | None
+    other_entries: tuple[str, ...]
+    stamp: list[tuple[int, int]] = field(repr=False)
+    loras: tuple[Lora, ...] = field(default=(), repr=False)
+
+    @property
+    def preset(self) -> str | None:
+        """The name of the card in force, or None for an unknown file."""
+        return None if self.card.role == "student" and not self.card.settings else self.card.name
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """A new state dict for ComfyUI or `save_model`: as stored, unless there are LoRAs."""
+        return dict(self.weights()) if self.loras else dict(self.stored)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The safetensors header that goes with `tensors`."""
+        return model_metadata(self.architecture, self.card)
+
+    def weights(
+        self, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Each weight as a copy of its own, dequantised and with the LoRAs merged in float32."""
+        for name, weight in self._mapped_weights():
+            if loras := [lora for lora in self.loras if lora.changes(name)]:
+                weight = weight.to(device, torch.float32, copy=True).contiguous()
+                for lora in loras:
+                    lora.add_to(name, weight)
+            yield name, weight.to(device, dtype, copy=not loras).contiguous()
+
+    def _mapped_weights(self) -> Iterator[tuple[str, Tensor]]:
+        # Pages that were read stay resident while their mapping lives, which would add up to a
+        # second copy of the model. Mapping the file afresh releases them on every system.
+        weights, read = None, 0
+        for name in dequantised(self.stored):
+            if weights is None or read > MAPPED_BYTES:
+                if _stamp(self.path) != self.stamp:
+                    raise ValueError(f"{self.path} changed while it was being read. Try again")
+                weights, read = dequantised(in_wan_layout(read_contents(self.path).tensors)), 0
+            read += self.stored[name].nbytes
+            yield name, weights[name]
+
+    def choosing(self, preset: str | None, loras: Sequence[LoraChoice] = ()) -> "Checkpoint":
+        """With more LoRAs, and with the settings of `preset` if one is given."""
+        checkpoint = self
+        for choice in [loras] if isinstance(loras, str | Path) else loras:
+            name, strength = (choice, 1.0) if isinstance(choice, str | Path) else choice
+            path = locate(name)
+            checkpoint = _with_lora(checkpoint, path, read_contents(path), strength)
+        return checkpoint if preset is None else _with_preset(checkpoint, preset_card(preset))
+
+    def describe(self) -> str:
+        """One line: the weights that were chosen, and the preset in force and why."""
+        parts = [self.path.name + (f" ({self.entry})" if self.entry else "")]
+        parts += [f"LoRA {lora.path.name} at {lora.strength:g}" for lora in self.loras]
+        if self.preset is None:
+            return f"{' + '.join(parts)}: no preset, as the file is not a known one"
+        role = "" if self.card.role == "student" else f" ({self.card.role})"
+        return f"{' + '.join(parts)}: preset {self.preset}{role}, from {self.evidence}"
+
+    def refusal(self) -> str | None:
+        """Why the samplers can't run this model as it stands."""
+        if self.card.settings:
+            return None
+        if self.preset is None:
+            return (
+                "it is not a known file, and tensors can't tell these models apart. Choose the "
+                f"preset that it was trained for: {', '.join(PRESETS)}"
+            )
+        problem = f"needs {NEEDS.get(self.preset, 'another sampler')}"
+        if self.card.role == "teacher":
+            problem = "is bidirectional: it can teach in training, but makes noise block by block"
+        return (
+            f"going by {self.evidence} it is {self.preset}, which {problem}. "
+            "Use a causal model such as hiar or self-forcing"
+        )
+
+    def sampler_settings(self) -> SamplerConfig:
+        if self.card.settings is None:
+            raise ValueError(f"{self.path}: {self.refusal()}")
+        if self.card.role == "initialisation":
+            logger.warning(
+                "%s is an initialisation for training, so expect poor video. It needs %s.",
+                self.path.name,
+                NEEDS.get(self.card.name, "distillation to become a finished model"),
+            )
+        return self.card.settings
+
+
+def read_checkpoint(
+    name_or_path: str | Path, preset: str | None = None, loras: Sequence[LoraChoice] = ()
+) -> Checkpoint:
+    """Check and identify a model without reading its weights.
+
+    The card comes from `preset`, or else from the last LoRA that has one, the file's metadata,
+    or its being a released file. A LoRA that records its base may be given as the model.
+    """
+    if preset is not None:
+        preset_card(preset)  # a typing mistake should not wait for a download
+    return _read(locate(name_or_path)).choosing(preset, loras)
+
+
+def transformer_path(path: Path) -> Path:
+    """`path`, or the transformer inside it if it is a diffusers pipeline."""
+    if (path / "transformer_2").is_dir():
+        raise ValueError(f"{path}: it is a Wan2.2 pipeline of two experts, which can't run here")
+    return path / "transformer" if (path / "transformer").is_dir() else path
+
+
+def _stamp(path: Path) -> list[tuple[int, int]]:
+    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, model_files(path))]
+
+
+def _read(path: Path, seen: tuple[Path, ...] = ()) -> Checkpoint:
+    path = transformer_path(path.absolute())
+    contents = read_contents(path)
+    with naming(path):
+        kind = kind_of(contents.tensors)
+        if kind == "LoRA":
+            if path.resolve() in seen:
+                raise ValueError("it is a LoRA that names itself as its base")
+            base = _read(_base_of(path, contents), (*seen, path.resolve()))
+            return _with_lora(base, path, contents, 1.0)
+        if kind != "transformer":
+            found = f"a {kind}" if kind else "some other kind of model"
+            raise ValueError(f"it is {found}, not a Wan transformer such as hiar.pt")
+        card, evidence = stored_card(contents.metadata), "the file's metadata"
+        stored = in_wan_layout(contents.tensors)
+        architecture = architecture_of(dequantised(stored).stored, _config(path, contents))
+    if card in (None, UNKNOWN) and (known := recognise(path)):
+        card, evidence = CARDS[known[0]], known[1]
+    return Checkpoint(
+        path,
+        stored,
+        architecture,
+        card or UNKNOWN,
+        evidence,
+        contents.entry,
+        contents.others,
+        _stamp(path),
+    )
+
+
+def _config(path: Path, contents: Contents) -> dict[str, Any]:
+    """ComfyUI's settings from the header, or those of a Wan or diffusers folder."""
+    if "config" in contents.metadata:
+        return json_object(contents.metadata["config"]).get("transformer", {})
+    beside = (path if path.is_dir() else path.parent) / "config.json"
+    if (path.is_dir() or path.name.startswith("diffusion_pytorch_model")) and beside.is_file():
+        return read_json(beside)
+    return {}
+
+
+def _base_of(path: Path, contents: Contents) -> Path:
+    card = lora_card(path, contents)
+    advice = "Give its base as the model and this file as a LoRA (--model BASE --lora FILE)"
+    if card is None or card.base is None:
+        raise ValueError(f"it is a LoRA, not a whole model. {advice}")
+    file = SOURCES[card.base].file if card.base in SOURCES else card.base
+    beside = path.parent / Path(file).name
+    if beside.is_file() and beside != path and card.base in SOURCES:
+        return beside
+    for place in (card.base, path.parent / card.base, beside):
+        if card.base in CARDS or Path(place).exists() or card.base.startswith("demo"):
+            return locate(place)
+    raise ValueError(f"it is a LoRA for {card.base}, which is not there. {advice}")
+
+
+def _with_lora(base: Checkpoint, path: Path, contents: Contents, strength: float) -> Checkpoint:
+    with naming(path):
+        if kind_of(contents.tensors) != "LoRA":
+            raise ValueError("it is not a LoRA: it has no lora_down or lora_A tensors")
+        lora = fit_lora(path, contents, strength, dequantised(base.stored).stored)
+        card = lora_card(path, contents)
+    if not strength:
+        return base
+    merged = replace(base, loras=(*base.loras, lora))
+    if card is None or card.settings is None:
+        return merged
+    return replace(merged, card=replace(card, base=None), evidence=f"the LoRA {path.name}")
+
+
+def _with_preset(checkpoint: Checkpoint, chosen: Card) -> Checkpoint:
+    found = checkpoint.card
+    if checkpoint.preset and not found.settings:
+        return checkpoint  # no choice of settings makes an unrunnable model right
+    card = replace(found, name=chosen.name, settings=chosen.settings)
+    if checkpoint.preset is None or not chosen.settings:
+        card = replace(card, role=chosen.role, licence=chosen.licence)
+    overruled = checkpoint.preset not in (None, chosen.name)
+    evidence = "your choice" + f" ({checkpoint.evidence} says {found.name})" * overruled
+    return replace(checkpoint, card=card, evidence=evidence)

@@ -1,0 +1,108 @@
+"""From a name or a path to a file on this machine."""
+
+import logging
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from .reading import INDEX_SUFFIX, shard_names
+
+logger = logging.getLogger(__name__)
+
+
+class Source(NamedTuple):
+    repo: str
+    file: str
+    beside: tuple[str, ...] = ()
+    """More files in the same folder. With these, the name stands for the folder."""
+
+
+_WAN = "Wan-AI/Wan2.1-T2V-1.3B"
+_SELF_FORCING = "gdhe17/Self-Forcing"
+_CAUSVID = "tianweiy/CausVid"
+_CAUSAL_FORCING = "zhuhz22/Causal-Forcing"
+_LONGLIVE = "Efficient-Large-Model/LongLive-1.3B"
+SOURCES = {
+    "hiar": Source("jackyhate/HiAR", "hiar.pt"),
+    "self-forcing": Source(_SELF_FORCING, "checkpoints/self_forcing_dmd.pt"),
+    "ode-init": Source(_SELF_FORCING, "checkpoints/ode_init.pt"),
+    "causvid": Source(_CAUSVID, "autoregressive_checkpoint/model.pt"),
+    "causvid-4step": Source(_CAUSVID, "autoregressive_checkpoint_warp_4step_cfg2/model.pt"),
+    "causal-forcing": Source(_CAUSAL_FORCING, "chunkwise/causal_forcing.pt"),
+    "causal-forcing-framewise": Source(_CAUSAL_FORCING, "framewise/causal_forcing.pt"),
+    "causal-forcing-2step": Source(_CAUSAL_FORCING, "causal-forcing++/framewise-2step.pt"),
+    "causal-forcing-1step": Source(_CAUSAL_FORCING, "causal-forcing++/framewise-1step.pt"),
+    "longlive": Source(_LONGLIVE, "models/lora.pt"),
+    "longlive-base": Source(_LONGLIVE, "models/longlive_base.pt"),
+    "wan-1.3b": Source(_WAN, "diffusion_pytorch_model.safetensors"),
+    "wan-14b": Source("Wan-AI/Wan2.1-T2V-14B", "diffusion_pytorch_model" + INDEX_SUFFIX),
+    "wan": Source(_WAN, "Wan2.1_VAE.pth"),
+    "taehv": Source("Kijai/WanVideo_comfy", "taew2_1.safetensors"),
+    "umt5": Source(_WAN, "models_t5_umt5-xxl-enc-bf16.pth"),
+    "umt5-fp8": Source(
+        "Comfy-Org/Wan_2.1_ComfyUI_repackaged",
+        "split_files/text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors",
+    ),
+    "umt5-tokenizer": Source(
+        _WAN,
+        "google/umt5-xxl/spiece.model",
+        ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    ),
+}
+_DEMO = Path(__file__).parent.parent / "demo"
+BUNDLED = {"demo": _DEMO / "student.safetensors", "demo-teacher": _DEMO / "teacher.safetensors"}
+
+
+def readable_size(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def locate(name_or_path: str | Path) -> Path:
+    """A local file or folder, downloaded first if need be.
+
+    A name wins over a folder that happens to share it: "./wan" is the folder.
+    """
+    name, path = str(name_or_path), Path(name_or_path).expanduser()
+    if name in BUNDLED:
+        return BUNDLED[name]
+    if name in SOURCES:
+        return _fetch(SOURCES[name])
+    if name and path.exists():
+        return path
+    names = [*SOURCES, *BUNDLED]
+    neighbours = [file.name for file in path.parent.glob("*")]
+    close = get_close_matches(name.lower(), names, 2)
+    close += [str(path.parent / file) for file in get_close_matches(path.name, neighbours, 2, 0.7)]
+    advice = f"Did you mean {' or '.join(close)}?" if close else f"Names: {', '.join(names)}"
+    raise ValueError(f"'{name}' is neither a file nor the name of a model. {advice}")
+
+
+def _fetch(source: Source) -> Path:
+    folder = source.file[: source.file.rfind("/") + 1]
+    path, *_ = _download(source.repo, [source.file, *(folder + name for name in source.beside)])
+    sharded = source.file.endswith(INDEX_SUFFIX)
+    if sharded:
+        _download(source.repo, [folder + name for name in shard_names(path)])
+    return path.parent if sharded or source.beside else path
+
+
+def _download(repo: str, files: list[str]) -> list[Path]:
+    """Files that are in the cache cost no request."""
+    import huggingface_hub as hub
+
+    paths = {file: hub.try_to_load_from_cache(repo, file) for file in files}
+    missing = [file for file, path in paths.items() if not isinstance(path, str)]
+    try:
+        for file in missing:
+            size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, file)).size or 0
+            logger.warning("Downloading %s (%s) from %s", file, readable_size(size), repo)
+        for file in missing:
+            paths[file] = hub.hf_hub_download(repo, file)
+    except Exception as error:  # the hub's HTTP client, and so its errors, change with its version
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise OSError(
+            f"could not download {file} from {repo}: {cause}\nCheck the connection and the free "
+            f"space in {hub.constants.HF_HUB_CACHE}, then run again: finished files are kept. Or "
+            f"fetch {hub.hf_hub_url(repo, file)} yourself and give its path."
+        ) from error
+    return [Path(str(path)) for path in paths.values()]

@@ -1,0 +1,45 @@
+"""From a checkpoint to a model that is ready to sample."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..devices import Device, default_dtype, find_device
+from ..wan.transformer import WanTransformer
+from .checkpoint import Checkpoint, LoraChoice, read_checkpoint
+from .layouts import empty_model
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(
+    source: str | Path | Checkpoint,
+    device: Device | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    preset: str | None = None,
+    loras: Sequence[LoraChoice] = (),
+) -> WanTransformer:
+    """Any complete Wan2.1 text-to-video transformer, frozen and independent of its file.
+
+    Args:
+        source: a model's name, a file or folder, or the result of `read_checkpoint`.
+        device: by default the best one present.
+        dtype: by default bfloat16 where the device computes in it.
+        preset: whose sampler settings become `model.settings`; by default the file's own, and
+            None for an unknown file.
+        loras: files, or (file, strength) pairs, to merge into the weights.
+    """
+    device = find_device(device)
+    if not isinstance(source, Checkpoint):
+        source = read_checkpoint(source, preset, loras)
+    elif preset or loras:
+        source = source.choosing(preset, loras)
+    logger.info("Loading %s", source.describe())
+    model = empty_model(source.architecture).requires_grad_(False).eval()
+    weights = dict(source.weights(device, dtype or default_dtype(device)))
+    model.load_state_dict(weights, assign=True)
+    model.settings = source.card.settings
+    return model

@@ -1,0 +1,133 @@
+"""LoRAs in ComfyUI, kohya, PEFT and diffusers names, as changes to Wan's weights."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .card import Card, stored_card
+from .layouts import some, wan_name
+from .presets import CARDS
+from .reading import Contents, json_object, read_json
+
+_PARTS = {
+    "down": r"(lora[._]down|lora_A(\.\w+)?)\.weight",
+    "up": r"(lora[._]up|lora_B(\.\w+)?)\.weight",
+    "alpha": r"alpha",
+    "weight": r"diff",
+    "bias": r"diff_b",
+    "modulation": r"diff_m",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    path: Path
+    strength: float
+    factors: dict[str, tuple[Tensor, Tensor, float]]
+    """By weight name: down [rank, in], up [out, rank], and the scale of their product."""
+    differences: dict[str, Tensor]
+    """Whole changes by name, which extracted LoRAs carry for norms and biases."""
+
+    def changes(self, name: str) -> bool:
+        return name in self.factors or name in self.differences
+
+    def add_to(self, name: str, weight: Tensor) -> None:
+        """Change the contiguous float32 `weight` in place."""
+        if name in self.factors:
+            down, up, scale = self.factors[name]
+            weight.flatten(1).addmm_(up.to(weight), down.to(weight), alpha=scale * self.strength)
+        if name in self.differences:
+            weight.add_(self.differences[name].to(weight), alpha=self.strength)
+
+
+def lora_card(path: Path, contents: Contents) -> Card | None:
+    if contents.entry == "generator_lora" and re.fullmatch(r"(longlive.)?lora", path.stem, re.I):
+        return replace(CARDS["longlive"], base="longlive-base")
+    return stored_card(contents.metadata)
+
+
+def fit_lora(
+    path: Path, contents: Contents, strength: float, weights: Mapping[str, Tensor]
+) -> Lora:
+    """The LoRA in `contents`, provided that every tensor of it has a place in `weights`."""
+    if not math.isfinite(strength):
+        raise ValueError(f"a LoRA's strength must be a finite number; got {strength}")
+    config = _peft_config(path, contents.metadata)
+    lora = Lora(path, strength, {}, {})
+    for (module, spelt), parts in _by_module(contents.tensors, weights).items():
+        for leaf in parts.keys() & {"weight", "bias", "modulation"}:
+            name = f"{module}.{leaf}" if f"{module}.{leaf}" in weights else module
+            _check_fit(name, tuple(parts[leaf].shape), weights)
+            lora.differences[name] = parts.pop(leaf)
+        if not parts:
+            continue
+        if not all(half in parts and parts[half].ndim >= 2 for half in ("down", "up")):
+            raise ValueError(f"{module} lacks one of its two LoRA matrices")
+        down, up = parts["down"].flatten(1), parts["up"].flatten(1)
+        if not 0 < len(down) == up.shape[1]:
+            raise ValueError(f"the two LoRA matrices of {module} differ in rank")
+        _check_fit(f"{module}.weight", (len(up), down.shape[1]), weights, flat=True)
+        rank = len(down)
+        scale = float(parts["alpha"]) / rank if "alpha" in parts else _scale(config, spelt, rank)
+        lora.factors[f"{module}.weight"] = down, up, scale
+    return lora
+
+
+def _by_module(
+    tensors: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+) -> dict[tuple[str, str], dict[str, Tensor]]:
+    """The parts of each module, keyed by our name for it and the file's."""
+    modules = {*weights, *(name.rpartition(".")[0] for name in weights)}
+    kohya = {f"lora_unet_{module.replace('.', '_')}": module for module in modules}
+    found: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
+    unplaced = set(tensors)
+    for name, tensor in tensors.items():
+        for part, ending in _PARTS.items():
+            if match := re.fullmatch(rf"(.+)\.{ending}", name):
+                module = wan_name(f"{match[1]}.")[:-1]
+                module = kohya.get(module.replace("__", "_"), module)
+                if module in modules and part not in found[module, match[1]]:
+                    found[module, match[1]][part] = tensor
+                    unplaced.remove(name)
+    if unplaced:
+        raise ValueError(
+            f"{len(unplaced)} of its {len(tensors)} tensors have no place in this model: "
+            f"{some(unplaced)}. It must be a plain LoRA for a Wan2.1 text-to-video model of "
+            "the same size (1.3B or 14B)"
+        )
+    return found
+
+
+def _check_fit(
+    name: str, shape: tuple[int, ...], weights: Mapping[str, Tensor], flat: bool = False
+) -> None:
+    needed = tuple(weights[name].shape) if name in weights else ()
+    if flat and needed:
+        needed = (needed[0], math.prod(needed[1:]))
+    if shape != needed:
+        raise ValueError(
+            f"it changes {name} as {list(shape)}, but the model's is {list(needed)}. Use a LoRA "
+            "made for this size of model (1.3B is 1536 wide, 14B is 5120)"
+        )
+
+
+def _peft_config(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    """PEFT keeps alpha in a file beside the weights, and diffusers in the header."""
+    beside = (path if path.is_dir() else path.parent) / "adapter_config.json"
+    if (path.is_dir() or path.stem == "adapter_model") and beside.is_file():
+        return read_json(beside)
+    config = json_object(metadata.get("lora_adapter_metadata", "{}"))
+    return {key.removeprefix("transformer."): value for key, value in config.items()}
+
+
+def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
+    patterns = config.get("alpha_pattern") or {}
+    own = (alpha for end, alpha in patterns.items() if f".{module}".endswith(f".{end}"))
+    alpha = next(own, config.get("lora_alpha", rank))
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -1,0 +1,70 @@
+"""The released models and their settings, which their own files don't record."""
+
+from dataclasses import replace
+
+from ..config import SamplerConfig, shifted_timesteps
+from .card import Card
+
+WAN_NEGATIVE_PROMPT = (
+    "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，"
+    "低质量，JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，"
+    "毁容的，形态畸形的肢体，手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"
+)
+
+APACHE = "Apache-2.0"
+UNSTATED = "unknown, see the model's page (its code is Apache-2.0)"
+CAUSVID = "CC BY-NC-SA 4.0 (non-commercial)"
+LONGLIVE = "CC BY-NC 4.0 at release; its code is now Apache-2.0, see the model's page"
+
+_CHUNKS = SamplerConfig(context="clean")
+_FRAMES = replace(_CHUNKS, block_frames=1)
+_LONGLIVE = replace(_CHUNKS, window_frames=12, sink_frames=3)
+
+
+def _few_steps(steps: int) -> SamplerConfig:
+    return replace(
+        _FRAMES,
+        timesteps=shifted_timesteps(steps, 5),
+        clean_blocks=1,
+        clean_timesteps=_FRAMES.timesteps,
+    )
+
+
+_CARDS = (
+    Card("hiar", SamplerConfig(), licence=UNSTATED),
+    Card("self-forcing", _CHUNKS, licence=APACHE),
+    Card("causvid", replace(_CHUNKS, timesteps=(1000, 757, 522)), licence=CAUSVID),
+    Card("causvid-4step", replace(_CHUNKS, timesteps=shifted_timesteps(4, 8)), licence=CAUSVID),
+    Card("causal-forcing", _CHUNKS, licence=UNSTATED),
+    Card("causal-forcing-framewise", _FRAMES, licence=UNSTATED),
+    Card("causal-forcing-2step", _few_steps(2), licence=UNSTATED),
+    Card("causal-forcing-1step", _few_steps(1), licence=UNSTATED),
+    Card("longlive", _LONGLIVE, licence=LONGLIVE),
+    Card("longlive-base", _LONGLIVE, role="initialisation", licence=LONGLIVE),
+    Card("ode-init", _CHUNKS, role="initialisation", licence=APACHE),
+    Card("causal-forcing-init", _CHUNKS, role="initialisation", licence=UNSTATED),
+    Card("causal-forcing-framewise-init", _FRAMES, role="initialisation", licence=UNSTATED),
+    Card("causal-forcing-ar-diffusion", role="unsupported", licence=UNSTATED),
+    Card("causal-forcing-long", role="unsupported", licence=UNSTATED),
+    Card("rolling-forcing", role="unsupported", licence="academic use only"),
+    Card("wan-1.3b", role="teacher", licence=APACHE),
+    Card("wan-14b", role="teacher", licence=APACHE),
+)
+CARDS = {card.name: replace(card, negative_prompt=WAN_NEGATIVE_PROMPT) for card in _CARDS}
+"""Every model that is recognised, whether or not it can be sampled."""
+
+PRESETS = {name: card for name, card in CARDS.items() if card.settings and card.role == "student"}
+"""The finished models, whose settings a user can choose for any file."""
+
+NEEDS = {
+    "longlive-base": "LongLive's LoRA: use the model name longlive, or add its lora.pt as a LoRA",
+    "causal-forcing-ar-diffusion": "Causal Forcing's many-step guided sampler",
+    "causal-forcing-long": "the Rolling Forcing sampler",
+    "rolling-forcing": "its own sampler, which denoises five blocks at staggered noise levels",
+}
+
+
+def preset_card(name: str) -> Card:
+    if name not in CARDS:
+        raise ValueError(f"there is no preset {name!r}; the presets are {', '.join(PRESETS)}")
+    return CARDS[name]

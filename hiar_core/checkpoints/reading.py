@@ -1,0 +1,174 @@
+"""Tensors from files, memory-mapped, without running anything that a file carries."""
+
+import json
+import pickle
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from .quantisation import dequantised as dequantised
+from .quantisation import with_layer_formats
+
+INDEX_SUFFIX = ".safetensors.index.json"
+ENTRIES = ("generator_ema", "generator", "generator_lora", "model", "state_dict", "module")
+"""Where training code keeps a model inside a .pt file, best first."""
+
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.)")
+_AGAIN = "Download it again"
+_IMPOSTORS = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the weights. Run `git lfs pull`",
+    b"<": "it is a web page, not the weights. Download from the file's own link (/resolve/)",
+    b"GGUF": "GGUF files are not supported. Use the safetensors or .pt version",
+}
+
+
+class FileError(ValueError):
+    """A fault in a file that the message already names."""
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the file's name on any ValueError that has none yet."""
+    try:
+        yield
+    except FileError:
+        raise
+    except ValueError as error:
+        raise FileError(f"{path}: {error}") from error
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    entry: str | None = None
+    """The entry of a training container that the tensors came from."""
+    others: tuple[str, ...] = ()
+    """Its entries that were left."""
+
+
+def read_tensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and metadata of a file, or of a folder with one model in it."""
+    return read_contents(Path(path))[:2]
+
+
+def read_contents(path: Path) -> Contents:
+    with naming(path):
+        first, *rest = (_read_file(file) for file in model_files(path))
+        for shard in rest:
+            first.tensors.update(shard.tensors)
+        return first
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with naming(path):
+        return json_object(path.read_text(encoding="utf-8-sig"))
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"its JSON settings are damaged ({error})") from error
+    if not isinstance(value, dict):
+        raise ValueError("its JSON settings are not an object")
+    return value
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not shards or not isinstance(shards, dict):
+        raise ValueError(f"{index.name} lists no shards")
+    return sorted({Path(str(name)).name for name in shards.values()})
+
+
+def model_files(path: Path) -> list[Path]:
+    """The files that hold the model: all shards, given their folder, their index or any of them."""
+    if path.is_dir():
+        path = _only_model(path)
+    if path.name.endswith(INDEX_SUFFIX):
+        names = shard_names(path)
+    elif shard := _SHARD.search(path.name):
+        numbers = range(1, max(1, int(shard[1])) + 1)
+        names = [_SHARD.sub(f"-{number:05}-of-{shard[1]}", path.name) for number in numbers]
+    else:
+        return [path]
+    for name in names:
+        if not path.with_name(name).is_file():
+            raise ValueError(f"its shard {name} is missing. Download that into the same folder")
+    return [path.with_name(name) for name in names]
+
+
+def _only_model(folder: Path) -> Path:
+    for suffixes in ([".safetensors"], [".pt", ".pth", ".bin"]):
+        files = (file for file in sorted(folder.glob("[!.]*")) if file.suffix in suffixes)
+        models = {_SHARD.sub("", file.name): file for file in files}
+        if len(models) > 1:
+            raise ValueError(f"the folder holds several models. Name one: {', '.join(models)}")
+        if models:
+            return models.popitem()[1]
+    raise ValueError("the folder holds no .safetensors, .pt or .pth file")
+
+
+def _read_file(path: Path) -> Contents:
+    with path.open("rb") as file:
+        start = file.read(256)
+    with naming(path):
+        if start[7:9] == b"\0{":
+            return _read_safetensors(path)
+        if start.startswith((b"PK", b"\x80")):
+            return _unpack(_read_pickle(path, mapped=start.startswith(b"PK")))
+        for magic, message in _IMPOSTORS.items():
+            if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(magic):
+                raise ValueError(message)
+        cause = "it is neither a safetensors nor a PyTorch file" if start else "it is empty"
+        raise ValueError(f"{cause}. {_AGAIN}")
+
+
+def _read_safetensors(path: Path) -> Contents:
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(f"it is truncated or damaged ({error}). {_AGAIN}") from error
+    layers = json_object(metadata.get("_quantization_metadata", "{}")).get("layers", {})
+    return Contents(with_layer_formats(tensors, layers), metadata)
+
+
+def _read_pickle(path: Path, mapped: bool) -> object:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # a damaged pickle can fail in any way
+        if "allocate memory" in str(error):
+            raise MemoryError(f"too little memory to map {path}") from error
+        if isinstance(error, pickle.UnpicklingError):
+            call = re.search(r"GLOBAL (\S+)", str(error))
+            raise ValueError(
+                f"its pickle holds more than tensors{f' (it calls {call[1]})' if call else ''}, so "
+                "loading it could run code. Nothing was run. Ask its author for safetensors"
+            ) from error
+        raise ValueError(f"it is truncated or damaged. {_AGAIN}") from error
+
+
+def _tensors_in(value: object) -> dict[str, Tensor]:
+    items = value.items() if isinstance(value, Mapping) else ()
+    return {str(name): tensor.detach() for name, tensor in items if isinstance(tensor, Tensor)}
+
+
+def _unpack(stored: object) -> Contents:
+    if not isinstance(stored, Mapping):
+        raise ValueError(f"it holds a {type(stored).__name__}, not named tensors")
+    for entry in ENTRIES:
+        if tensors := _tensors_in(stored.get(entry)):
+            return Contents(tensors, {}, entry, tuple(str(key) for key in stored if key != entry))
+    if tensors := _tensors_in(stored):
+        return Contents(tensors, {})
+    raise ValueError(
+        f"it holds no weights under {', '.join(ENTRIES)}; its entries are {list(stored)[:8]}"
+    )

@@ -1,0 +1,79 @@
+"""Writing models and LoRAs as safetensors that ComfyUI loads too."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..wan.transformer import Architecture
+from .card import Card, card_metadata, model_metadata
+from .layouts import check_weights, in_wan_layout, wan_name
+from .quantisation import dequantised
+from .reading import naming
+
+
+def save_model(
+    path: str | Path,
+    tensors: Mapping[str, Tensor],
+    architecture: Architecture,
+    card: Card,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Write a whole transformer, in the dtypes given. Wrappers' prefixes are removed."""
+    with naming(Path(path)):
+        tensors = in_wan_layout(tensors)
+        check_weights(dequantised(tensors).stored, architecture)
+    _write(Path(path), tensors, model_metadata(architecture, card), overwrite)
+
+
+def save_lora(
+    path: str | Path,
+    factors: Mapping[str, tuple[Tensor, Tensor]],
+    alpha: float,
+    card: Card,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """Write (down [rank, in], up [out, rank]) by module name, which adds alpha / rank * up @ down.
+
+    With `card.base` set, the file can be given wherever a model is asked for.
+    """
+    tensors = {}
+    for module, (down, up) in factors.items():
+        prefix = f"diffusion_model.{wan_name(f'{module}.')}"
+        tensors[f"{prefix}lora_down.weight"] = down
+        tensors[f"{prefix}lora_up.weight"] = up
+        tensors[f"{prefix}alpha"] = torch.tensor(float(alpha))
+    _write(Path(path), tensors, card_metadata(card), overwrite)
+
+
+def check_target(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; give the name of a file")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} exists. Choose another name, or ask to overwrite it")
+
+
+def _write(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], overwrite: bool
+) -> None:
+    """The file appears whole or not at all."""
+    check_target(path, overwrite)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+        partial = Path(folder) / "weights"
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would leave it readable by its owner alone
+        try:
+            save_file(plain, partial, metadata)
+        except SafetensorError as error:
+            raise OSError(f"could not write {path}: {error}") from error
+        partial.chmod(mode)
+        check_target(path, overwrite)
+        partial.replace(path)
