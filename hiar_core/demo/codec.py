@@ -44,7 +44,7 @@ def blurred_maps(frames: Tensor) -> Tensor:
 
 
 class DemoCodec(nn.Module):
-    """A `Codec` with the Wan VAE's strides. Its only temporal state is whether a stream has begun."""
+    """A `Codec` with the Wan VAE's strides. A stream remembers only that it has begun."""
 
     def __init__(self) -> None:
         super().__init__()
