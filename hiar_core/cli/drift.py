@@ -1,0 +1,66 @@
+"""hiar drift"""
+
+import json as json_format
+from pathlib import Path
+
+from ..metrics import Learned, load_statistic, measure
+from ..metrics import plot as draw
+from ..metrics.chart import MAX_REPORTS
+
+
+def main(
+    videos: tuple[Path, ...],
+    /,
+    json: bool = False,
+    plot: Path | None = None,
+    learned: tuple[Learned, ...] = (),
+    device: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Measure how far videos drift (0 is steady) and how much they move.
+
+    The score is this project's own and cannot be compared with the paper's figures.
+
+    Args:
+        videos: video files, of any size, length and frame rate.
+        json: print a list with one object a video, holding the raw series too.
+        plot: also draw the statistics over time to this PNG file.
+        learned: statistics to add to saturation and sharpness. Each downloads a model.
+        device: where the learned statistics run. By default the best one here.
+        overwrite: replace the plot if it exists.
+    """
+    if not videos:
+        raise ValueError("name at least one video: hiar drift VIDEO...")
+    for video in videos:
+        if not video.is_file():
+            raise ValueError(f"{video} is not a file; name the videos to measure")
+    if plot:
+        _check_plot(plot, len(videos), overwrite)
+    extra = []
+    if learned:
+        from ..devices import find_device
+
+        extra = [load_statistic(name, find_device(device)) for name in dict.fromkeys(learned)]
+    reports = {}
+    for name in map(str, videos):
+        reports[name] = measure(name, extra)
+        if not json:
+            print(f"{name}: {reports[name]}", flush=True)
+    if json:
+        rows = [{"video": name, **reports[name].as_dict()} for name in map(str, videos)]
+        print(json_format.dumps(rows))
+    if plot:
+        from PIL import Image
+
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(draw(reports)).save(plot)
+
+
+def _check_plot(plot: Path, videos: int, overwrite: bool) -> None:
+    """Before measuring, which can take minutes."""
+    if plot.suffix.lower() != ".png":
+        raise ValueError(f"{plot}: the plot's name must end in .png")
+    if plot.exists() and not overwrite:
+        raise ValueError(f"{plot} exists; choose another name or add --overwrite")
+    if videos > MAX_REPORTS:
+        raise ValueError(f"a plot takes at most {MAX_REPORTS} videos; got {videos}")
