@@ -1,5 +1,6 @@
 """The VAE and the text encoder, by name or from a file that is recognised by its tensors."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,17 @@ import torch
 from torch import Tensor
 
 from .checkpoints.hub import locate
-from .checkpoints.reading import read_tensors
+from .checkpoints.reading import naming, read_tensors
 from .codec import TextEncoder
 from .devices import Device, find_device
+from .wan.text import UMT5
+from .wan.tiny_vae import TinyDecoder
+from .wan.vae import WanVAE
+from .wan.vae_weights import ADVICE
+
+_DEMO_CODEC = Path(__file__).parent / "demo" / "codec.safetensors"
+# These have the keys and shapes of a Wan decoder, and would give wrong colours without an error.
+_LOOKALIKES = r"^(taehv|taecvx|taeos|qwen.image.vae)"
 
 
 def load_codec(
@@ -21,15 +30,9 @@ def load_codec(
     It is a `codec.Codec`, except that TAEHV only decodes. On the "meta" device it has no weights
     and still answers `decoding_memory`.
     """
-    if name_or_path == "demo":
-        path = Path(__file__).parent / "demo" / "codec.safetensors"
-    else:
-        path = _part(locate(name_or_path), "vae")
-    tensors, _ = read_tensors(path)
-    try:
-        return codec_from_tensors(tensors, device, dtype, name=path.name)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+    path = _part(locate(_DEMO_CODEC if name_or_path == "demo" else name_or_path), "vae")
+    with naming(path):
+        return codec_from_tensors(read_tensors(path)[0], device, dtype, name=path.name)
 
 
 def codec_from_tensors(
@@ -41,23 +44,29 @@ def codec_from_tensors(
 ) -> Any:
     """As `load_codec`. Only the file's `name` tells apart the tiny decoders that share keys."""
     device = torch.device("meta") if str(device) == "meta" else find_device(device)
+    if other := re.search(_LOOKALIKES, name.lower()):
+        raise ValueError(f"its name ({other[0]}) shows a VAE for another model's latents; {ADVICE}")
     if "decoder.22.bias" in tensors:
-        from .wan.tiny_vae import TinyDecoder
-
-        return TinyDecoder.from_tensors(tensors, device, dtype, name=name)
+        return TinyDecoder.from_tensors(tensors, device, dtype, raw=_takes_raw(tensors, name))
     if "decoder.head.0.gamma" in tensors or "decoder.norm_out.gamma" in tensors:
-        from .wan.vae import WanVAE
-
         return WanVAE.from_tensors(tensors, device, dtype)
-    from .demo.codec import DemoCodec
+    if "coarse.0.weight" in tensors:
+        from .demo.codec import DemoCodec
 
-    with torch.device("meta"):
-        if tensors.keys() == DemoCodec().state_dict().keys():
-            return DemoCodec.from_tensors(tensors, device, dtype)
-    raise ValueError(
-        "this is not a Wan 2.1 VAE; use wan_2.1_vae.safetensors, Wan2.1_VAE.pth or, for the lossy "
-        "tiny decoder, taew2_1"
-    )
+        return DemoCodec.from_tensors(tensors, device, dtype)
+    raise ValueError(f"this is not a Wan 2.1 VAE; {ADVICE}")
+
+
+def _takes_raw(tensors: Mapping[str, Tensor], name: str) -> bool:
+    """lighttaew2_1 has taew2_1's keys. Without a name, float16 marks the latter, as in ComfyUI."""
+    if "taew2" in name.lower():
+        return "lighttae" in name.lower()
+    if tensors["decoder.22.bias"].dtype != torch.float16:
+        raise ValueError(
+            "this tiny decoder may be taew2_1 or lighttaew2_1, which scale latents differently; "
+            "load it from a file that has its original name"
+        )
+    return False
 
 
 def load_text_encoder(name_or_path: str | Path, device: Device | None = None) -> TextEncoder:
@@ -66,8 +75,6 @@ def load_text_encoder(name_or_path: str | Path, device: Device | None = None) ->
         from .demo.vocabulary import Vocabulary
 
         return Vocabulary()
-    from .wan.text import UMT5
-
     return UMT5(_part(locate(name_or_path), "text_encoder"), find_device(device))
 
 

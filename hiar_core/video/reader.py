@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..geometry import FPS, MAX_SECONDS
+from .colours import Colours
 from .images import Size, fit
 
 if TYPE_CHECKING:
@@ -21,9 +22,6 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 Source = str | Path | BinaryIO
-
-# FFmpeg's matrix codes, by PyAV's names for them. Not every PyAV looks at a frame's tag itself.
-_MATRICES = {1: "ITU709", 4: "FCC", 5: "ITU601", 6: "ITU601", 7: "SMPTE240M"}
 
 
 def _name(source: Source) -> str:
@@ -63,7 +61,7 @@ def read_frames(
         stream = container.streams.video[0]
         stream.thread_type = "AUTO"
         aspect = float(stream.sample_aspect_ratio or 1)
-        given = 0
+        to_rgb, given = Colours(stream), 0
         for frame, end in _timed(container, stream):
             if fps is None:
                 due = given + 1
@@ -72,7 +70,7 @@ def read_frames(
             else:  # each output frame is the one on screen in the middle of its own interval
                 due = max(1, math.floor(end * fps + 0.5))
             if due > given:
-                pixels, aspect_shown = _upright(frame, aspect)
+                pixels, aspect_shown = _upright(to_rgb(frame), frame, aspect)
                 size = size or (round(pixels.shape[1] * aspect_shown), pixels.shape[0])
                 pixels = fit(pixels[None], size, aspect_shown)[0]
                 for _ in range(due - given - 1):
@@ -99,18 +97,8 @@ def _timed(container: InputContainer, stream: VideoStream) -> Iterator[tuple[Vid
         yield shown, start + (float(stated) or usual)
 
 
-def _rgb(frame: VideoFrame) -> np.ndarray:
-    high_definition = frame.width >= 1280 or frame.height > 576  # how players guess if untagged
-    guess = "ITU709" if high_definition and frame.color_range != 2 else "ITU601"
-    matrix = _MATRICES.get(frame.colorspace, guess)
-    return frame.to_ndarray(
-        format="rgb24", src_colorspace=matrix, src_color_range=frame.color_range
-    )
-
-
-def _upright(frame: VideoFrame, aspect: float) -> tuple[Tensor, float]:
+def _upright(pixels: np.ndarray, frame: VideoFrame, aspect: float) -> tuple[Tensor, float]:
     """The pixels [H, W, 3] after the file's quarter turns and mirroring, and their aspect."""
-    pixels = _rgb(frame)
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is not None:
         # It takes (x, y) to (a x + c y, b x + d y).

@@ -32,7 +32,8 @@ class VideoWriter:
     """Encodes in a background thread. Use it as a context manager, or call `close`.
 
     The path is claimed at once, so a run learns of a bad one before it samples. With `overwrite`,
-    an existing file stays as it is until the first frame arrives.
+    an existing file stays as it is until the first frame arrives. `settings` come back from
+    `read_settings`; `tags` are further container metadata.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class VideoWriter:
         height: int,
         *,
         settings: dict[str, Any] | None = None,
+        tags: dict[str, str] | None = None,
         crf: int = DEFAULT_CRF,
         overwrite: bool = False,
     ) -> None:
@@ -53,7 +55,7 @@ class VideoWriter:
         # At 0, x264 switches to a lossless profile that browsers and phones don't play.
         if not 1 <= crf <= MAX_CRF:
             raise ValueError(f"crf must be 1 (best) to {MAX_CRF} (smallest); got {crf}")
-        metadata = {} if settings is None else settings_tag(settings)
+        metadata = (tags or {}) | ({} if settings is None else settings_tag(settings))
         self.path, self.width, self.height = Path(path), width, height
         self.frames = 0
         """How many `write` has taken."""

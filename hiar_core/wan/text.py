@@ -1,0 +1,192 @@
+"""Prompts to umT5 embeddings, with the weights left in their file.
+
+The encoder is 11 GB in bfloat16. Here the device holds one layer at a time, and the rest stays
+memory-mapped, where the system can drop it.
+"""
+
+import html
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.hub import locate
+from ..checkpoints.reading import dequantised, naming, read_tensors
+from ..devices import default_dtype
+
+log = logging.getLogger(__name__)
+
+MAX_TOKENS = 512
+END_TOKEN = 1
+GROUP = 64  # prompts that share one pass over the weights: at most 0.5 GB on the device
+
+_EMBEDDING, _LAST_NORM = "shared.weight", "encoder.final_layer_norm.weight"
+_POSITIONS = "layer.0.SelfAttention.relative_attention_bias.weight"
+_ADVICE = (
+    "Wan needs umT5-XXL: umt5_xxl_fp8_e4m3fn_scaled.safetensors, umt5_xxl_fp16.safetensors or "
+    "models_t5_umt5-xxl-enc-bf16.pth"
+)
+_FROM_WAN = (
+    (r"^(token_embedding|encoder\.embed_tokens)\.", "shared."),
+    (r"^norm\.", "encoder.final_layer_norm."),
+    (r"^blocks\.", "encoder.block."),
+    (r"\.norm1\.", ".layer.0.layer_norm."),
+    (r"\.attn\.", ".layer.0.SelfAttention."),
+    (r"\.pos_embedding\.embedding\.", ".layer.0.SelfAttention.relative_attention_bias."),
+    (r"\.norm2\.", ".layer.1.layer_norm."),
+    (r"\.ffn\.gate\.0\.", ".layer.1.DenseReluDense.wi_0."),
+    (r"\.ffn\.fc1\.", ".layer.1.DenseReluDense.wi_1."),
+    (r"\.ffn\.fc2\.", ".layer.1.DenseReluDense.wo."),
+)
+
+
+def clean(prompt: str) -> str:
+    """As Wan's training captions were cleaned."""
+    import ftfy
+
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+
+
+class UMT5:
+    """A `codec.TextEncoder` from Wan's, transformers' or ComfyUI's files, at any size."""
+
+    def __init__(self, path: Path, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        self.path, self.device = path, device
+        dtype = dtype or default_dtype(device)
+        self.dtype = torch.float32 if dtype == torch.float16 else dtype  # T5 overflows float16
+        self._stored = {_renamed(name): tensor for name, tensor in read_tensors(path)[0].items()}
+        self._weights = dequantised(self._stored, self.dtype)
+        with naming(path):
+            self._config = _config(self._stored)
+            self._check_tensors()
+            self._tokenize = _tokenizer(path, self._stored.get("spiece_model"))
+
+    def _layer(self) -> Any:
+        """transformers' layer, without weights."""
+        from transformers.models.umt5.modeling_umt5 import UMT5Block
+
+        with torch.device("meta"):
+            return UMT5Block(self._config, layer_idx=0).eval()
+
+    def _check_tensors(self) -> None:
+        layer = self._layer().state_dict()
+        shapes = {_LAST_NORM: [self._config.d_model]}
+        for index in range(self._config.num_layers):
+            shapes |= {f"encoder.block.{index}.{k}": list(v.shape) for k, v in layer.items()}
+        for name, shape in shapes.items():
+            if name not in self._stored and name.endswith(_POSITIONS):
+                raise ValueError(f"this is T5, as Flux and SD3 use, and not umT5. {_ADVICE}")
+            if name not in self._stored or list(self._stored[name].shape) != shape:
+                raise ValueError(f"it has no tensor {name} of shape {shape}. {_ADVICE}")
+
+    def tokens(self, prompt: str) -> list[int]:
+        """At most 512 ids, of which the last is the end token."""
+        ids = self._tokenize(clean(prompt))
+        if len(ids) >= MAX_TOKENS:
+            log.warning(
+                "The prompt %r... has %d tokens; only the first %d are used",
+                *(prompt[:40], len(ids) + 1, MAX_TOKENS),
+            )
+        if max(ids, default=0) >= self._config.vocab_size:
+            raise ValueError(f"{self.path}: its tokenizer belongs to another model. {_ADVICE}")
+        return [*ids[: MAX_TOKENS - 1], END_TOKEN]
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[str]) -> Tensor:
+        """float32 [prompts, tokens of the longest, width] on the CPU, zero past each one's end."""
+        if isinstance(prompts, str) or not prompts:
+            raise ValueError("the text encoder takes a list of at least one prompt")
+        ids = {prompt: self.tokens(prompt) for prompt in dict.fromkeys(prompts)}
+        distinct, rows = list(ids), {}
+        try:
+            for start in range(0, len(distinct), GROUP):
+                group = distinct[start : start + GROUP]
+                rows.update(zip(group, self._encode([ids[p] for p in group]), strict=True))
+        finally:
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+        if not all(values.isfinite().all() for values in rows.values()):
+            raise FloatingPointError(f"{self.path} gave NaN or infinity: download it again")
+        return torch.nn.utils.rnn.pad_sequence([rows[p] for p in prompts], batch_first=True)
+
+    def _load(self, name: str) -> Tensor:
+        """Quantised weights cross to the device as stored, and are scaled there."""
+        layer = name.removesuffix("weight")
+        parts = {k: v.to(self.device) for k, v in self._stored.items() if k.startswith(layer)}
+        return dequantised(parts, self.dtype)[name].to(self.dtype)
+
+    def _encode(self, prompts: list[list[int]]) -> list[Tensor]:
+        """Each prompt goes through a layer alone, so there is no padding to compute or mask."""
+        table = self._weights[_EMBEDDING]
+        hidden = [table[torch.tensor([ids])].to(self.device, self.dtype) for ids in prompts]
+        for index in range(self._config.num_layers):
+            layer, prefix = self._layer(), f"encoder.block.{index}."
+            layer.load_state_dict(
+                {k: self._load(prefix + k) for k in layer.state_dict()}, assign=True
+            )
+            outputs = map(layer, hidden)  # tuples in older transformers
+            hidden = [out[0] if isinstance(out, tuple) else out for out in outputs]
+        gain, eps = self._load(_LAST_NORM).float(), self._config.layer_norm_epsilon
+        return [torch.rms_norm(x[0].float(), gain.shape, gain, eps).cpu() for x in hidden]
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in _FROM_WAN:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _config(tensors: Mapping[str, Tensor]) -> Any:
+    first = "encoder.block.0."
+    query, feed = "layer.0.SelfAttention.q.weight", "layer.1.DenseReluDense.wi_0.weight"
+    names = (_EMBEDDING, first + _POSITIONS, first + query, first + feed)
+    if not all(name in tensors and tensors[name].ndim == 2 for name in names):
+        clip = any("text_model." in name for name in tensors)
+        raise ValueError(f"this is {'CLIP and ' if clip else ''}not a umT5 encoder. {_ADVICE}")
+    from transformers import UMT5Config
+
+    (vocabulary, width), (buckets, heads), (inner, _), (ffn, _) = (tensors[n].shape for n in names)
+    layers = {name.split(".")[2] for name in tensors if name.startswith("encoder.block.")}
+    config = UMT5Config(
+        vocab_size=vocabulary,
+        d_model=width,
+        d_kv=inner // heads,
+        d_ff=ffn,
+        num_layers=len(layers),
+        num_heads=heads,
+        relative_attention_num_buckets=buckets,
+    )
+    config._attn_implementation = "eager"
+    return config
+
+
+def _tokenizer(path: Path, embedded: Tensor | None) -> Callable[[str], list[int]]:
+    """The one inside the file, else one where Wan or diffusers keep theirs, else the hub's."""
+    from sentencepiece import SentencePieceProcessor
+    from tokenizers import Tokenizer
+
+    file = None if embedded is not None else _tokenizer_file(path)
+    # Read here, because neither library opens every Windows path.
+    data = file.read_bytes() if file else embedded.numpy().tobytes()  # type: ignore[union-attr]
+    try:
+        if file is None or file.suffix == ".model":
+            return SentencePieceProcessor(model_proto=data).encode
+        tokenizer = Tokenizer.from_buffer(data)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"{file or 'its tokenizer'} is damaged: download it again") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def _tokenizer_file(path: Path) -> Path:
+    home = path if path.is_dir() else path.parent
+    for folder in (home / "google" / "umt5-xxl", home, home.parent / "tokenizer"):
+        for file in (folder / "tokenizer.json", folder / "spiece.model"):
+            if file.is_file():
+                return file
+    return locate("umt5-tokenizer") / "tokenizer.json"

@@ -1,0 +1,140 @@
+"""TAEHV's decoder for Wan 2.1: far cheaper than the Wan VAE, and lossy."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..codec import Decode, DecoderMemory
+from ..devices import Device
+from ..geometry import CHANNELS
+from .vae import statistics
+from .vae_layers import (
+    Frames,
+    Prepare,
+    Step,
+    chain,
+    channels_last,
+    convolve,
+    enlarge,
+    enlarging_kernel,
+    numbered,
+    remembering,
+)
+from .vae_stream import decoding_stream, eagerly
+from .vae_weights import load_weights
+
+WIDTHS = (256, 128, 64, 64)
+GROWTH = (1, 2, 2)  # frames out for each frame in, at each level
+PLACES = (3, 9, 15)  # where each level starts in the checkpoint's sequence
+
+Convolution = tuple[Tensor, Tensor | None]
+
+
+def _weights(layer: nn.Conv2d) -> Convolution:
+    return channels_last(layer.weight), layer.bias
+
+
+def _recall(frames: Frames, history: Frames, *layers: Convolution) -> tuple[Frames, Frames]:
+    """A residual block that sees each frame beside the one before it."""
+    outputs = []
+    for past, frame in zip(
+        [*(history or [torch.zeros_like(frames[0])]), *frames], frames, strict=False
+    ):
+        hidden = convolve(torch.cat([frame, past], -1), *layers[0]).relu_()
+        hidden = convolve(hidden, *layers[1]).relu_()
+        outputs.append(convolve(hidden, *layers[2]).add_(frame).relu_())
+    return outputs, frames[-1:]
+
+
+def _growing(grow: nn.Conv2d, after: nn.Conv2d) -> Step:
+    """Doubling, the split into frames and the convolution are all linear, so they fold into one."""
+    splits = grow.weight.flatten(1).float().split(grow.in_channels)
+    folded = (torch.einsum("omyx,mi->oiyx", after.weight.float(), split) for split in splits)
+    kernels = [enlarging_kernel(weight).to(after.weight.dtype) for weight in folded]
+    return lambda frames: [enlarge(frame, kernel) for frame in frames for kernel in kernels]
+
+
+def _holding(layer: nn.Module) -> nn.Module:
+    return nn.ModuleDict({"conv": layer})
+
+
+class TinyDecoder(nn.Module):
+    """A `codec.Decoder`. taew2_1 takes normalised latents; lighttaew2_1 needs `raw`."""
+
+    def __init__(self, widths: tuple[int, ...] = WIDTHS, raw: bool = False) -> None:
+        super().__init__()
+        self.widths, self.raw = widths, raw
+        layers: dict[int, nn.Module] = {1: nn.Conv2d(CHANNELS, widths[0], 3)}
+        for place, dim, out, growth in zip(PLACES, widths, widths[1:], GROWTH, strict=False):
+            for block in range(place, place + 3):
+                inputs = {0: 2 * dim, 2: dim, 4: dim}
+                layers[block] = _holding(
+                    numbered({i: nn.Conv2d(n, dim, 3) for i, n in inputs.items()})
+                )
+            layers[place + 4] = _holding(nn.Conv2d(dim, growth * dim, 1, bias=False))
+            layers[place + 5] = nn.Conv2d(dim, out, 3, bias=False)
+        self.decoder = numbered(layers | {22: nn.Conv2d(widths[3], 3, 3)})
+
+    @classmethod
+    def from_tensors(
+        cls,
+        tensors: Mapping[str, Tensor],
+        device: Device = "cpu",
+        dtype: torch.dtype | None = None,
+        *,
+        raw: bool = False,
+    ) -> "TinyDecoder":
+        """From a TAEHV file's tensors; its encoder is left out."""
+        tensors = {name: tensor for name, tensor in tensors.items() if name.startswith("decoder.")}
+        names = (f"decoder.{place}.weight" for place in (1, 8, 14, 20))
+        widths = tuple(
+            len(tensors.get(name, ())) or n for name, n in zip(names, WIDTHS, strict=True)
+        )
+        # Some files double the frames at the first level too, and only the later one is used.
+        if (first := "decoder.7.conv.weight") in tensors:
+            tensors[first] = tensors[first][-widths[0] :]
+        with torch.device("meta"):
+            decoder = cls(widths, raw)
+        load_weights(decoder, tensors, device, dtype)
+        return decoder
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder["1"].weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.decoder["1"].weight.dtype
+
+    def decoding(self, *, compile: bool = False) -> Decode:
+        return decoding_stream(self.start_decoder, compile)
+
+    def start_decoder(self, prepare: Prepare = eagerly) -> Callable[[Tensor], Tensor]:
+        """The step of a `decoding_stream`: its pixels are not yet clamped or rounded."""
+        run = chain(step for place in PLACES for step in self._level(place, prepare))
+        first, last = _weights(self.decoder["1"]), _weights(self.decoder["22"])
+        mean, std = statistics(self.device)
+        skipped = 3  # the first latent frame stands for one video frame
+
+        def step(latent: Tensor) -> Tensor:
+            nonlocal skipped
+            latent = latent.to(self.device, torch.float32).contiguous()
+            latent = 3 * torch.tanh((latent * std + mean if self.raw else latent) / 3)
+            frames = run([convolve(latent.to(self.dtype), *first).relu_()])[skipped:]
+            skipped = 0
+            frames = [convolve(frame.relu_(), *last) for frame in frames]
+            return torch.stack(frames, 1).float().mul_(255)
+
+        return step
+
+    def _level(self, place: int, prepare: Prepare) -> list[Step]:
+        *blocks, grow, after = (self.decoder[str(place + i)] for i in (0, 1, 2, 4, 5))
+        steps = [remembering(prepare(_recall), *map(_weights, b.conv.values())) for b in blocks]
+        return [*steps, _growing(grow.conv, after)]
+
+    def decoding_memory(self, batch: int, height: int, width: int) -> DecoderMemory:
+        maps = [batch * height * width * 4**level * dim for level, dim in enumerate(self.widths)]
+        state = 3 * sum(maps[:3]) + sum(weight.numel() for weight in self.parameters())
+        working = 4 * maps[3] + 2 * maps[2]
+        return DecoderMemory(state * self.dtype.itemsize, working * self.dtype.itemsize)

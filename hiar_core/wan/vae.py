@@ -1,0 +1,161 @@
+"""The Wan 2.1 VAE, as streams that give the result of coding the whole clip at once."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..codec import Decode, DecoderMemory, Encode
+from ..devices import Device
+from ..geometry import CHANNELS
+from .vae_layers import (
+    Attention,
+    Downsample,
+    Norm,
+    Prepare,
+    Residual,
+    Step,
+    Upsample,
+    causal_filter,
+    chain,
+    filtered,
+    numbered,
+    pointwise,
+    remembering,
+)
+from .vae_stream import decoding_stream, eagerly, encoding_stream
+from .vae_weights import load_weights, original_name
+
+# The transformer works on (z - MEAN) / STD.
+# fmt: off
+MEAN = (-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
+        0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921)
+STD = (2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
+       3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.9160)
+# fmt: on
+
+WORKING_FRAMES = 14  # full-size feature maps alive at the peak, counted on meta tensors
+
+
+def statistics(device: torch.device) -> tuple[Tensor, Tensor]:
+    """MEAN and STD, float32 [16]."""
+    return torch.tensor(MEAN, device=device), torch.tensor(STD, device=device)
+
+
+class Half(nn.Module):
+    """What the encoder and the decoder have in common."""
+
+    def __init__(self, first: tuple[int, int], middle: int, last: tuple[int, int]) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv3d(*first, 3)
+        self.middle = nn.ModuleList(
+            [Residual(middle, middle), Attention(middle), Residual(middle, middle)]
+        )
+        self.head = numbered({0: Norm(last[0], 1, 1, 1), 2: nn.Conv3d(*last, 3)})
+
+    def around(self, layers: Iterable[Any], prepare: Prepare) -> Step:
+        first = remembering(filtered, causal_filter(self.conv1))
+        last = remembering(prepare(filtered), causal_filter(self.head["2"], self.head["0"]))
+        return chain([first, *(layer.start(prepare) for layer in layers), last])
+
+
+class Encoder(Half):
+    def __init__(self, dim: int) -> None:
+        super().__init__((3, dim), 4 * dim, (4 * dim, 2 * CHANNELS))
+        self.downsamples = nn.ModuleList()
+        for level, (inputs, outputs) in enumerate([(1, 1), (1, 2), (2, 4), (4, 4)]):
+            self.downsamples.extend(Residual(n * dim, outputs * dim) for n in (inputs, outputs))
+            if level < 3:
+                self.downsamples.append(Downsample(outputs * dim, time=level > 0))
+
+    def start(self) -> Step:
+        return self.around([*self.downsamples, *self.middle], eagerly)
+
+
+class Decoder(Half):
+    def __init__(self, dim: int) -> None:
+        super().__init__((CHANNELS, 4 * dim), 4 * dim, (dim, 3))
+        self.upsamples = nn.ModuleList()
+        for level, (inputs, outputs) in enumerate([(4, 4), (2, 4), (2, 2), (1, 1)]):
+            widths = (inputs, outputs, outputs)
+            self.upsamples.extend(Residual(n * dim, outputs * dim) for n in widths)
+            if level < 3:
+                self.upsamples.append(Upsample(outputs * dim, time=level < 2))
+
+    def start(self, prepare: Prepare) -> Step:
+        return self.around([*self.middle, *self.upsamples], prepare)
+
+    def state_values(self, pixels: int) -> int:
+        """A stream's two frames of history and four kernels for each causal convolution."""
+        total = 0
+        for layer in [self.conv1, *self.middle, *self.upsamples, self.head]:
+            for part in layer.modules():
+                if isinstance(part, nn.Conv3d) and part.kernel_size[0] == 3:
+                    total += 2 * part.in_channels * pixels + part.weight.numel() * 4 // 3
+            pixels *= 4 if isinstance(layer, Upsample) else 1
+        return total
+
+
+class WanVAE(nn.Module):
+    """A `codec.Codec` whose parameters have the names of Wan's own checkpoint."""
+
+    def __init__(self, dim: int = 96) -> None:
+        super().__init__()
+        self.dim = dim
+        self.encoder = Encoder(dim)
+        self.conv1 = nn.Conv3d(2 * CHANNELS, 2 * CHANNELS, 1)
+        self.conv2 = nn.Conv3d(CHANNELS, CHANNELS, 1)
+        self.decoder = Decoder(dim)
+
+    @classmethod
+    def from_tensors(
+        cls, tensors: Mapping[str, Tensor], device: Device = "cpu", dtype: torch.dtype | None = None
+    ) -> "WanVAE":
+        """From Wan's or diffusers' layout, at the width that the tensors have."""
+        tensors = {original_name(name): tensor for name, tensor in tensors.items()}
+        gamma = tensors.get("decoder.head.0.gamma")
+        with torch.device("meta"):
+            vae = cls() if gamma is None else cls(len(gamma))
+        load_weights(vae, tensors, device, dtype)
+        return vae
+
+    @property
+    def device(self) -> torch.device:
+        return self.conv2.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.conv2.weight.dtype
+
+    def decoding(self, *, compile: bool = False) -> Decode:
+        return decoding_stream(self.start_decoder, compile)
+
+    def start_decoder(self, prepare: Prepare = eagerly) -> Callable[[Tensor], Tensor]:
+        """The step of a `decoding_stream`: its pixels are not yet clamped or rounded."""
+        run, (mean, std) = self.decoder.start(prepare), statistics(self.device)
+
+        def step(latent: Tensor) -> Tensor:
+            raw = latent.to(self.device, torch.float32).contiguous() * std + mean
+            frames = run([pointwise(raw.to(self.dtype), self.conv2)])
+            return torch.stack(frames, 1).float().add_(1).mul_(127.5)
+
+        return step
+
+    def decoding_memory(self, batch: int, height: int, width: int) -> DecoderMemory:
+        pixels, size = batch * height * width, self.dtype.itemsize
+        working = WORKING_FRAMES * 64 * pixels * self.dim
+        return DecoderMemory(self.decoder.state_values(pixels) * size, working * size)
+
+    def encoding(self) -> Encode:
+        return encoding_stream(self._start_encoder)
+
+    def _start_encoder(self) -> Callable[[Tensor], Tensor]:
+        run, (mean, std) = self.encoder.start(), statistics(self.device)
+
+        def step(pixels: Tensor) -> Tensor:
+            frames = (pixels.to(self.device) / 127.5 - 1).to(self.dtype)
+            (moments,) = run([frame.contiguous() for frame in frames.unbind(1)])
+            return (pointwise(moments, self.conv1)[..., :CHANNELS].float() - mean) / std
+
+        return step

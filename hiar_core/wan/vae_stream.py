@@ -1,0 +1,143 @@
+"""Streams of latents to uint8 frames and back, whichever network does the work."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..codec import Decode, Encode
+from ..compilation import RECOMPILE_LIMIT, TOLERANCE
+from ..geometry import CHANNELS, SPACE_STRIDE, TIME_STRIDE
+from .vae_layers import Frames, Prepare
+
+log = logging.getLogger(__name__)
+
+
+def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+class Compiler:
+    """Compiles one stream's functions of (frames, history, *weights) to (frames, history).
+
+    Layers of one shape share a graph, which is checked against eager on its first use. A stream's
+    first frame has shapes of its own and comes once, so it is not worth compiling.
+    """
+
+    def __init__(self) -> None:
+        self._checked: set[tuple[Any, ...]] = set()
+        self._failed = False
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = cache(lambda: torch.compile(function, dynamic=False, fullgraph=True))
+
+        def run(frames: Frames, history: Frames, *weights: Any) -> tuple[Frames, Frames]:
+            arguments = (frames, history, *weights)
+            if self._failed or not history:
+                return function(*arguments)
+            shapes = (function, *(frame.shape for frame in frames + history))
+            if shapes in self._checked:
+                return compiled()(*arguments)
+            expected = function(*arguments)[0][-1]
+            try:
+                with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+                    result = compiled()(*arguments)
+                norms = (x.norm(dtype=torch.float32) for x in (result[0][-1] - expected, expected))
+                error, scale = map(float, norms)
+                if not error <= TOLERANCE * scale:
+                    raise ArithmeticError(f"its result is off by {error:.2g} in {scale:.2g}")
+            except Exception as failure:  # no compiler, no Triton, an unsupported dtype, and so on
+                log.warning("Compilation failed, so the decoder runs eagerly: %s", failure)
+                self._failed = True
+                return function(*arguments)
+            self._checked.add(shapes)
+            return result
+
+        return run
+
+
+def decoding_stream(
+    start: Callable[[Prepare], Callable[[Tensor], Tensor]], compile: bool
+) -> Decode:
+    """`start` gives a step from a latent frame [B, h, w, 16] to floats [B, n, H, W, 3] in 0..255.
+
+    It is called with the first latents, so a stream takes no memory until it is used.
+    """
+    started = cache(lambda: start(Compiler() if compile else eagerly))
+    same_shape = _same_shape("latents")
+
+    @torch.no_grad()
+    def decode(latents: Tensor) -> Tensor:
+        if latents.ndim != 5 or latents.shape[1] != CHANNELS or not latents.numel():
+            raise ValueError(
+                f"Wan 2.1 latents are [batch, {CHANNELS}, frames, height, width]; "
+                f"got {list(latents.shape)}"
+            )
+        same_shape(latents.shape[0], *latents.shape[3:])
+        frames = latents.permute(2, 0, 3, 4, 1)
+        return torch.cat([_to_bytes(started()(latent), latent) for latent in frames], 1)
+
+    return decode
+
+
+def _to_bytes(pixels: Tensor, latent: Tensor) -> Tensor:
+    if not pixels.is_meta:
+        if not latent.isfinite().all():
+            raise FloatingPointError(
+                "the latents hold NaN or infinity, so sampling failed: run the model in bfloat16 "
+                "or float32, and try without LoRAs, FP8 and 8-bit attention"
+            )
+        if not pixels.sum().isfinite():
+            raise FloatingPointError(
+                "the VAE gave NaN or infinity: run it in bfloat16 or float32, and if it already "
+                "is, download its file again"
+            )
+    pixels = pixels.clamp_(0, 255).round_().to(torch.uint8)
+    return pixels if pixels.is_meta else pixels.cpu()
+
+
+def encoding_stream(start: Callable[[], Callable[[Tensor], Tensor]]) -> Encode:
+    """`start` gives a step from uint8 [B, 1 at first and then 4, H, W, 3] to [B, h, w, 16]."""
+    started, same_shape, lead = cache(start), _same_shape("frames"), 1
+
+    @torch.no_grad()
+    def encode(frames: Tensor) -> Tensor:
+        nonlocal lead
+        if frames.ndim != 5 or frames.shape[4] != 3 or frames.dtype != torch.uint8:
+            raise ValueError(
+                "frames must be uint8 [batch, frames, height, width, 3]; "
+                f"got {frames.dtype} {list(frames.shape)}"
+            )
+        batch, count, height, width, _ = frames.shape
+        if height % SPACE_STRIDE or width % SPACE_STRIDE:
+            raise ValueError(f"sides must be multiples of {SPACE_STRIDE}; got {width}x{height}")
+        if not count or (count - lead) % TIME_STRIDE:
+            raise ValueError(f"the VAE takes 4n + 1 frames at first and 4n after; got {count}")
+        same_shape(batch, height, width)
+        groups = frames.tensor_split(list(range(lead, count, TIME_STRIDE)), 1)
+        lead = TIME_STRIDE
+        latents = torch.stack([started()(group).cpu() for group in groups], 1)
+        if not latents.isfinite().all():
+            raise FloatingPointError("the VAE gave NaN or infinity: run it in bfloat16 or float32")
+        return latents.permute(0, 4, 1, 2, 3).contiguous()
+
+    return encode
+
+
+def _same_shape(what: str) -> Callable[..., None]:
+    """History would broadcast against another batch size, and give wrong frames silently."""
+    first: tuple[int, ...] = ()
+
+    def check(*shape: int) -> None:
+        nonlocal first
+        first = first or shape
+        if shape != first:
+            raise ValueError(
+                f"this stream's {what} have (batch, height, width) {first}; "
+                f"start another for {shape}"
+            )
+
+    return check
