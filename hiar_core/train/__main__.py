@@ -1,0 +1,62 @@
+"""python -m hiar_core.train COMMAND CONFIG [--KEY VALUE ...]"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+
+import tyro
+
+from ..cli import run_command
+
+PROGRAM = "python -m hiar_core.train"
+COMMANDS = {
+    "encode": "Cache prompts as embeddings, or captioned videos as latents.",
+    "trajectories": "Solve the teacher's ODE and keep the states at the student's levels.",
+    "init": "Regress the causal student on trajectories.",
+    "distill": "Distribution matching with a critic: HiAR, Self-Forcing or CausVid.",
+    "finetune": "Flow matching on your videos, bidirectional or causal.",
+}
+EXTRA = ("pydantic", "tensorboard", "yaml")
+
+
+def run(command: str, arguments: list[str]) -> None:
+    if missing := [package for package in EXTRA if find_spec(package) is None]:
+        raise ValueError(f'training needs {", ".join(missing)}: pip install -e ".[train]"')
+    from .cluster import joined
+    from .recipes import CONFIGS, bundled_names, load_config
+
+    if arguments and not arguments[0].startswith("-"):
+        default = load_config(command, arguments.pop(0))
+    elif {"-h", "--help"} & set(arguments):
+        default = CONFIGS[command]()
+    else:
+        raise ValueError(f"{command} needs a YAML file or one of {', '.join(bundled_names())}")
+    config = tyro.cli(
+        CONFIGS[command],
+        default=default,
+        args=arguments,
+        prog=f"{PROGRAM} {command} CONFIG",
+        description=COMMANDS[command],
+        config=(tyro.conf.AvoidSubcommands,),
+    )
+    work = getattr(import_module(f".{command}", __package__), command)
+    with joined(config.device) as cluster:
+        work(config, cluster)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in COMMANDS:
+        return run_command(lambda: run(command, arguments))
+    lines = (f"  {name:<14}{summary}" for name, summary in COMMANDS.items())
+    usage = "\n".join([f"usage: {PROGRAM} COMMAND CONFIG [--KEY VALUE ...] [--help]", "", *lines])
+    if command in ("-h", "--help"):
+        print(usage)
+        return 0
+    print(f"error: no command {command!r}\n{usage}", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,123 @@
+"""A rank's memory, estimated before any weights load."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..config import SamplerConfig
+from ..devices import free_memory
+from ..memory import HEADROOM, Workload, gigabytes, parameter_count
+from ..wan.transformer import Architecture
+from .config import DistillConfig, TrainConfig
+from .data import Rows
+from .job import Job
+from .store import Store
+
+log = logging.getLogger(__name__)
+
+UMT5_BYTES = 11_400_000_000
+Budget = dict[str, int]
+
+
+def check_memory(job: Job, budget: Budget) -> None:
+    total, free = sum(budget.values()), free_memory(job.device)
+    parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in budget.items() if size)
+    summary = f"about {gigabytes(total)} a rank ({parts}), and {gigabytes(free)} is free"
+    if total > free * HEADROOM and job.config.check_memory:
+        raise MemoryError(
+            f"This run needs {summary} on {job.device}. Use more GPUs, adapters (the config "
+            "hiar-lora), a smaller --size, --frames or --micro-batch, or encoded prompts. "
+            "To try all the same, add --no-check-memory."
+        )
+    log.info("Memory: %s on %s", summary, job.device)
+
+
+def _work(job: Job, architecture: Architecture, config: SamplerConfig, batch: int) -> Workload:
+    shape = job.config.shape
+    return Workload(
+        architecture=architecture, dtype=job.dtype, config=config, shape=shape, batch=batch
+    )
+
+
+def _whole_clip(job: Job, architecture: Architecture, batch: int, guidance: float = 1) -> Workload:
+    return _work(job, architecture, SamplerConfig(bidirectional=True, guidance=guidance), batch)
+
+
+def _text_encoder(job: Job, data: Sequence[Rows]) -> int:
+    raw = not all(isinstance(rows, Store) for rows in data)
+    here = not job.config.text_on_cpu or job.device.type == "cpu"
+    return UMT5_BYTES * (raw and here and job.config.text_encoder != "demo")
+
+
+def solving_memory(
+    job: Job, teacher: Architecture, settings: SamplerConfig, batch: int, prompts: Rows
+) -> Budget:
+    work = _whole_clip(job, teacher, batch, settings.guidance)
+    return {
+        "weights": parameter_count(teacher) * job.dtype.itemsize,
+        "activations": work.pass_bytes + work.text_bytes,
+        "text encoder": _text_encoder(job, [prompts]),
+    }
+
+
+def adapter_count(a: Architecture, rank: int) -> int:
+    return a.layers * rank * (8 * 2 * a.dim + 2 * (a.dim + a.ffn_dim))
+
+
+def _graph(job: Job, config: TrainConfig, a: Architecture, batch: int) -> tuple[int, int]:
+    """What a clip's pass keeps for the backward pass, and what that needs on top at its peak."""
+    unit = _whole_clip(job, a, batch).pass_bytes // (2 * a.ffn_dim + 6 * a.dim)
+    layer = unit * (4 * a.ffn_dim + 24 * a.dim)
+    if config.activation_checkpointing:
+        return a.layers * a.dim * unit, layer
+    return a.layers * layer, 0
+
+
+def training_memory(
+    job: Job,
+    config: TrainConfig,
+    batch: int,
+    data: Sequence[Rows],
+    trained: Sequence[Architecture],
+    teacher: Architecture | None = None,
+) -> Budget:
+    """`trained` is the student, and then the critic if there is one."""
+    cluster, width = job.cluster, job.dtype.itemsize
+    frozen = [teacher] if teacher else []
+    counts = list(map(parameter_count, trained))
+    if config.lora_rank:
+        counts = [adapter_count(a, config.lora_rank) for a in trained]
+        frozen += trained[:1] if shares_teacher(config, cluster.size) else trained
+    # A master and two moments, and on one device the copy in the compute dtype.
+    copy = width if width < 4 and cluster.size == 1 else 0
+    state = sum(counts) * (12 + copy) + counts[0] * 4 * bool(config.ema) + max(counts) * (4 + copy)
+    weights = state + sum(map(parameter_count, frozen)) * width
+    weights //= cluster.shards(config.sharding)
+    if cluster.size > 1:  # the layer in use and the next, gathered
+        weights += (
+            2 * width * max(parameter_count(replace(a, layers=1)) for a in [*trained, *frozen])
+        )
+    graphs = [_graph(job, config, a, batch) for a in trained]
+    activations, cache = max(map(sum, graphs)), 0
+    if isinstance(config, DistillConfig) and teacher:
+        scoring = _whole_clip(job, teacher, batch, config.guidance)
+        activations = max(activations, graphs[0][0] + scoring.pass_bytes)
+        if config.student_input == "rollout":
+            work = _work(job, trained[0], config.sampler, batch)
+            # Each block with gradient holds on to the window that it saw.
+            longest = min(config.rollout_frames or 0, config.frames + config.sampler.window_frames)
+            frames = max(config.frames, longest)
+            cache = trained[0].layers * work.ring_bytes * frames // max(work.slots, 1)
+    return {
+        "weights and optimiser": weights,
+        "activations": activations,
+        "cache": cache,
+        "text encoder": _text_encoder(job, data),
+    }
+
+
+def shares_teacher(config: TrainConfig, ranks: int) -> bool:
+    """Whether the critic is adapters on the teacher's very tensors."""
+    if not isinstance(config, DistillConfig):
+        return False
+    return bool(config.lora_rank) and config.critic == config.teacher and ranks == 1

@@ -1,0 +1,279 @@
+"""What each command can be told. Frames here are latent frames."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from ..config import MAX_STEPS, SamplerConfig, check_count, shifted_timesteps
+from ..geometry import MAX_BATCH, latent_size
+from ..wan.transformer import Architecture
+
+
+def _check_counts(config: object, **least: int) -> None:
+    for name, bound in least.items():
+        if (value := getattr(config, name)) is not None:
+            check_count(name, value, bound)
+
+
+def _check_range(config: object, low: float, high: float, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None and not (low <= value <= high and math.isfinite(value)):
+            raise ValueError(f"{name} must be a number from {low} to {high}; got {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Solver:
+    """Many Euler steps with guidance, as a model that is not distilled is sampled."""
+
+    steps: int = 48
+    shift: float = 5
+    """48 steps at shift 5 pass through every one of HiAR's timesteps."""
+    guidance: float = 6
+
+    def __post_init__(self) -> None:
+        _check_range(self, 1, MAX_STEPS, "steps")
+        _check_range(self, 0.01, 100, "shift")
+
+    def sampler(self, bidirectional: bool = True) -> SamplerConfig:
+        return SamplerConfig(
+            timesteps=shifted_timesteps(self.steps, self.shift),
+            context="clean",
+            update="euler",
+            guidance=self.guidance,
+            bidirectional=bidirectional,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer:
+    name: Literal["adamw", "muon"] = "adamw"
+    """Muon (torch 2.9 on) takes the layers' matrices and leaves the rest to AdamW."""
+    lr: float = 2e-6
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = 0.01
+    clip: float = 10
+    """The largest gradient norm, after accumulation."""
+    warmup: int = 0
+    """Steps over which the learning rate rises from zero."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """How the learning rate falls to zero over the run."""
+
+    def __post_init__(self) -> None:
+        _check_range(self, 0, math.inf, "lr", "weight_decay")
+        _check_range(self, 1e-12, math.inf, "clip")
+        _check_counts(self, warmup=0)
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"betas must be at least 0 and below 1; got {self.betas}")
+
+    def lr_at(self, step: int, steps: int) -> float:
+        done = step / steps
+        left = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * min(1, (step + 1) / (self.warmup + 1)) * left[self.decay]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Monitor:
+    """Sample videos on fixed prompts and noise, with their motion and saturation."""
+
+    every: int = 200
+    """Steps between samples; 0 for none."""
+    prompts: tuple[str, ...] = ()
+    """By default the first two of the data."""
+    frames: int | None = None
+    """Of the causal samples; by default the training length."""
+
+    def __post_init__(self) -> None:
+        _check_counts(self, every=0, frames=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardKL:
+    """HiAR's regulariser against the low-motion shortcut."""
+
+    weight: float = 0.1
+    """0 turns it off."""
+    steps: int = 1
+    """K: how many of the student's first steps it covers."""
+    attention: Literal["bidirectional", "causal"] = "bidirectional"
+    trajectories: str | None = None
+    """A folder that `trajectories` wrote, or one in HiAR's released format."""
+    make: int = 0
+    """With no folder, first make this many with the teacher, in OUT/trajectories."""
+    solver: Solver = Solver()
+    """For `make`."""
+
+    def __post_init__(self) -> None:
+        _check_range(self, 0, math.inf, "weight")
+        _check_counts(self, steps=1, make=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobConfig:
+    out: Path = Path("runs")
+    """The folder to write. Give the same one again to resume."""
+    size: tuple[int, int] = (832, 480)
+    """Width and height in pixels."""
+    frames: int = 21
+    """The length of a training clip in latent frames."""
+    vae: str = "wan"
+    text_encoder: str = "umt5"
+    text_on_cpu: bool = False
+    """Run the text encoder in host memory, which saves umT5's 11 GB on the device."""
+    negative_prompt: str | None = None
+    """By default Wan's standard one."""
+    sampler: SamplerConfig = SamplerConfig()  # noqa: RUF009  (frozen)
+    """The student's steps, context, blocks and window."""
+    prompts: str | None = None
+    """A text file of one prompt a line, a folder that `encode` wrote, or python:MODULE.LIST."""
+    videos: str | None = None
+    """A folder of videos with NAME.txt captions, a folder that `encode` wrote, or
+    python:MODULE.FUNCTION for a function (index, frames) -> (prompt, uint8 [frames, H, W, 3])."""
+    count: int | None = None
+    """How many clips or trajectories to make; by default one for each video or prompt."""
+    seed: int = 0
+    device: str | None = None
+    precision: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of the passes. Trained weights and optimiser state are float32 either way."""
+    check_memory: bool = True
+    """Refuse a run whose estimate exceeds the free memory."""
+
+    def __post_init__(self) -> None:
+        latent_size(*self.size)
+        _check_counts(self, frames=1, count=1)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.frames, *latent_size(*self.size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrajectoriesConfig(JobConfig):
+    teacher: str = "wan-1.3b"
+    solver: Solver = Solver()
+    micro_batch: int = 1
+    """Trajectories that a rank solves at once."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_range(self, 1, MAX_BATCH, "micro_batch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(JobConfig):
+    model: str | None = None
+    """The weights to start from, by name or path."""
+    architecture: Architecture | None = None
+    """In place of `model`: start from scratch at this size."""
+    steps: int = 1000
+    batch: int = 64
+    """Clips a step, over all ranks and accumulation."""
+    micro_batch: int = 1
+    """The most clips in one pass of one rank. It changes memory and speed, not the result."""
+    optimizer: Optimizer = Optimizer()
+    ema: float = 0
+    """Decay of the average of the weights that is exported; 0 for none."""
+    ema_start: int = 0
+    lora_rank: int = 0
+    """Train adapters of this rank on frozen weights; 0 trains every weight."""
+    lora_alpha: float | None = None
+    """By default the rank."""
+    activation_checkpointing: bool = True
+    compile: bool = False
+    """Compile the layers, which pays on long runs."""
+    sharding: Literal["hybrid", "full"] = "hybrid"
+    """Under torchrun: shard within each node and replicate across them, or shard over all."""
+    save_every: int = 100
+    """Steps between checkpoints; 0 for one at the end only."""
+    keep: int = 2
+    """How many checkpoints are kept."""
+    snapshot_every: int = 0
+    """Steps between models kept in OUT/snapshots; 0 for none."""
+    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Of the exported model. The 16-bit types are lossy."""
+    monitor: Monitor = Monitor()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_counts(self, steps=1, batch=1, keep=1)
+        _check_counts(self, ema_start=0, lora_rank=0, save_every=0, snapshot_every=0)
+        _check_range(self, 1, MAX_BATCH, "micro_batch")
+        _check_range(self, 0, 0.999999, "ema")
+        _check_range(self, 1e-6, math.inf, "lora_alpha")
+
+    @property
+    def settings(self) -> SamplerConfig:
+        """How the trained model is sampled."""
+        return self.sampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class InitConfig(TrainConfig):
+    trajectories: str | None = None
+    """A folder that `trajectories` wrote, or one in HiAR's released format."""
+    first_frame: float = 0
+    """The share of clips whose first frame is given clean, as in image to video."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_range(self, 0, 1, "first_frame")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneConfig(TrainConfig):
+    causal: bool = False
+    """Block-causal attention with a noise level a block (diffusion forcing)."""
+    shift: float = 5
+    """Pushes the training levels towards noise."""
+    weighting: Literal["none", "bell"] = "none"
+    """`bell` stresses the middle levels, as Self-Forcing's fine-tune does."""
+    prompt_dropout: float = 0.1
+    """The share of clips trained on the negative prompt, for guidance to work against."""
+    first_frame: float = 0
+    """The share of clips whose first frame is given clean, as in image to video."""
+    solver: Solver = Solver()
+    """How the result is sampled."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_range(self, 0, 1, "prompt_dropout", "first_frame")
+        _check_range(self, 0.01, 100, "shift")
+
+    @property
+    def settings(self) -> SamplerConfig:
+        return replace(
+            self.solver.sampler(bidirectional=not self.causal),
+            block_frames=self.sampler.block_frames,
+            window_frames=self.sampler.window_frames,
+            sink_frames=self.sampler.sink_frames,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(TrainConfig):
+    teacher: str = "wan-14b"
+    critic: str = "wan-1.3b"
+    """The weights that the critic starts from."""
+    critic_optimizer: Optimizer = Optimizer()
+    critic_steps: int = 5
+    """The critic learns at every step, the student at one in this many."""
+    student_input: Literal["rollout", "videos"] = "rollout"
+    """Its own rollout on prompts (HiAR, Self-Forcing), or noised real video (CausVid)."""
+    guidance: float = 4
+    """The teacher's, on the usual scale where 1 is off. The official configs write 4 as 3."""
+    shift: float = 5
+    """Pushes the levels at which clips are scored towards noise."""
+    exits: tuple[int, ...] = ()
+    """The steps, from 0, at which a rollout may stop; by default all."""
+    exit_per_block: bool = False
+    """Draw an exit for each block. Needs clean context."""
+    rollout_frames: int | None = None
+    """Roll out to a random length up to this, and score the last `frames`."""
+    forward_kl: ForwardKL = ForwardKL()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_counts(self, critic_steps=1, rollout_frames=self.frames)
+        _check_range(self, 0.01, 100, "shift")
+        _check_range(self, 0, 100, "guidance")

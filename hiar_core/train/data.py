@@ -1,0 +1,212 @@
+"""Where prompts, clips and trajectories come from, and whether they suit a run."""
+
+import math
+import pkgutil
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..config import SamplerConfig, shifted_timesteps
+from ..geometry import CHANNELS, FPS, video_frames
+from ..prompt_files import read_prompts, read_text
+from ..video import fit, read_frames
+from .config import JobConfig
+from .store import INDEX, Row, Store
+
+GENERATED = "python:"
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
+ROUNDING = 0.5  # CausVid's timesteps are rounded to whole numbers
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int, /) -> Row: ...
+
+
+def is_store(source: str) -> bool:
+    return (Path(source) / INDEX).is_file()
+
+
+def _generator(source: str) -> Any:
+    try:
+        return pkgutil.resolve_name(source.removeprefix(GENERATED))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"can't import {source} ({error}): write python:MODULE.NAME") from None
+
+
+def open_store(source: str, config: JobConfig, *kinds: str) -> Store:
+    """A finished folder of one of `kinds`, or of any kind if only its prompts are wanted."""
+    store = Store(Path(source))
+    index = store.index
+    if kinds and index["kind"] not in kinds:
+        raise ValueError(f"{source} holds {index['kind']}, where {kinds[0]} are needed")
+    if store.missing():
+        raise ValueError(f"{source} is unfinished: repeat the command that made it")
+    if kinds:
+        _check_shape(source, index["shape"], config)
+    return store
+
+
+def _check_shape(source: str, shape: Sequence[int], config: JobConfig) -> None:
+    frames, height, width = shape[-3:]
+    if (frames, height, width) != config.shape:
+        raise ValueError(
+            f"{source} has latents of {frames}x{height}x{width}, but the config asks for "
+            f"{'x'.join(map(str, config.shape))}: set --frames {frames} "
+            f"--size {8 * width} {8 * height}, or make the data again"
+        )
+
+
+def open_prompts(config: JobConfig) -> Rows:
+    source = config.prompts
+    if source is None:
+        raise ValueError("this needs prompts: give --prompts FILE, with one prompt a line")
+    if is_store(source):
+        return open_store(source, config)
+    if source.startswith(GENERATED):
+        prompts = _generator(source)
+        if not (isinstance(prompts, list | tuple) and prompts):
+            raise ValueError(f"{source} must be a list of at least one prompt")
+    elif Path(source).is_file():
+        prompts = read_prompts(Path(source))
+    else:
+        raise ValueError(f"prompts: {source} is neither a text file nor a folder from `encode`")
+    return [Row(prompt) for prompt in prompts]
+
+
+class Footage:
+    """Captioned clips as pixels: the start of each video in a folder, or a function's."""
+
+    def __init__(self, source: str, config: JobConfig) -> None:
+        self._size, self._frames = config.size, video_frames(config.frames)
+        self._files: list[tuple[Path, str]] = []
+        if source.startswith(GENERATED):
+            self._make = _generator(source)
+            if config.count is None or not callable(self._make):
+                raise ValueError(f"{source} must be a function, and needs --count, how many clips")
+            self.count, self.identity = config.count, [source]
+            return
+        paths = sorted(
+            path
+            for path in Path(source).rglob("*")
+            if path.suffix.lower() in VIDEO_SUFFIXES and not path.name.startswith(".")
+        )
+        if not paths:
+            raise ValueError(
+                f"videos: {source} is no folder with {', '.join(VIDEO_SUFFIXES)} in it"
+            )
+        self._files = [(path, _caption(path)) for path in paths[: config.count]]
+        self.count = len(self._files)
+        self.identity = [f"{p.name} {p.stat().st_size} {caption}" for p, caption in self._files]
+
+    def check(self) -> None:
+        """Find a short or broken video now, and not hours into encoding."""
+        for path, _ in self._files:
+            self._read(path, (16, 16))
+
+    def __getitem__(self, number: int) -> tuple[str, Tensor]:
+        """A caption and uint8 [frames, H, W, 3]."""
+        if self._files:
+            path, caption = self._files[number]
+            return caption, self._read(path, self._size)
+        caption, pixels = self._make(number, self._frames)
+        return caption, fit(torch.as_tensor(pixels), self._size)
+
+    def _read(self, path: Path, size: tuple[int, int]) -> Tensor:
+        frames = list(islice(read_frames(path, size), self._frames))
+        if len(frames) < self._frames:
+            raise ValueError(
+                f"{path} lasts {len(frames) / FPS:.2f} s, and a clip needs "
+                f"{self._frames / FPS:.2f} s: remove it, or lower --frames"
+            )
+        return torch.stack(frames)
+
+
+def _caption(video: Path) -> str:
+    path = video.with_suffix(".txt")
+    if not (path.is_file() and (caption := " ".join(read_text(path).split()))):
+        raise ValueError(f"{video} has no caption: write one in {path.name}, beside it")
+    return caption
+
+
+class ReleasedTrajectories:
+    """HiAR's folder of 00000.pt and so on, each {prompt: [1, levels, F, 16, h, w]}.
+
+    The files do not record their levels, so these are taken from the released scripts.
+    """
+
+    def __init__(self, paths: list[Path], config: JobConfig) -> None:
+        self._paths, self._config = paths, config
+        latents = self[0].latents
+        assert latents is not None
+        causvid = shifted_timesteps(50, 8)
+        known = {5: shifted_timesteps(4, 8), 4: (causvid[0], causvid[36], causvid[44])}
+        if len(latents) not in known:
+            raise ValueError(f"{paths[0]} has {len(latents)} levels; released files have 4 or 5")
+        self.levels = (*known[len(latents)], 0.0)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, number: int) -> Row:
+        path = self._paths[number]
+        try:
+            ((prompt, states),) = torch.load(path, "cpu", weights_only=True, mmap=True).items()
+            latents = states.squeeze(0).transpose(1, 2)
+            if latents.ndim != 5 or latents.shape[1] != CHANNELS:
+                raise ValueError
+        except (UnpicklingError, RuntimeError, ValueError, AttributeError, IndexError):
+            raise ValueError(
+                f"{path} is not {{prompt: [1, levels, frames, 16, h, w]}}: remove it"
+            ) from None
+        _check_shape(str(path), latents.shape, self._config)
+        return Row(prompt, latents=latents.float())
+
+
+def open_trajectories(source: str, config: JobConfig, steps: int) -> tuple[Rows, tuple[float, ...]]:
+    """Trajectories whose first `steps` levels are the student's, and all their levels."""
+    rows: Store | ReleasedTrajectories
+    if is_store(source):
+        rows = open_store(source, config, "trajectories")
+        levels = tuple(rows.index["levels"])
+    elif paths := sorted(Path(source).glob("[0-9]*.pt")):
+        rows = ReleasedTrajectories(paths, config)
+        levels = rows.levels
+    else:
+        raise ValueError(f"{source} holds no trajectories: make them with the command of that name")
+    wanted = config.sampler.timesteps[:steps]
+    if len(levels) <= steps or not all(map(_same_level, wanted, levels)):
+        raise ValueError(
+            f"{source} was saved at the timesteps {_listed(levels)}, but the student's are "
+            f"{_listed(wanted)}: make trajectories with this config"
+        )
+    return rows, levels
+
+
+def saved_steps(teacher: SamplerConfig, student: SamplerConfig) -> list[int]:
+    """Where the teacher's levels meet each of the student's, the final 0 included."""
+    steps = []
+    for level in student.levels:
+        step = min(range(teacher.steps + 1), key=lambda i: abs(teacher.levels[i] - level))
+        if not _same_level(teacher.levels[step], level):
+            raise ValueError(
+                f"the teacher's {teacher.steps} steps miss the student's timestep {level:g} (the "
+                f"nearest is {teacher.levels[step]:g}): give the solver the student's shift and a "
+                f"multiple of its {student.steps} steps"
+            )
+        steps.append(step)
+    return steps
+
+
+def _same_level(a: float, b: float) -> bool:
+    return math.isclose(a, b, abs_tol=ROUNDING)
+
+
+def _listed(levels: Sequence[float]) -> str:
+    return ", ".join(f"{level:.1f}" for level in levels)

@@ -1,0 +1,186 @@
+"""`distill`: distribution matching with an online critic, as HiAR, Self-Forcing or CausVid."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..cache import block_causal
+from ..checkpoints.quantisation import dequantised
+from ..flow import add_noise, estimate_x0
+from ..wan.transformer import WanTransformer, full_attention
+from . import losses
+from .budget import check_memory, shares_teacher, training_memory
+from .cluster import Cluster
+from .config import DistillConfig
+from .data import Rows, open_prompts, open_trajectories
+from .draws import Draws
+from .encode import open_videos
+from .job import Job
+from .learner import Learner
+from .loop import Objective, Training
+from .networks import build, guided_velocity, velocity
+from .rollout import rollout
+from .trajectories import make_trajectories
+
+Losses = Iterator[tuple[str, Tensor, float]]
+
+
+@dataclass(frozen=True)
+class Distillation:
+    job: Job
+    config: DistillConfig
+    student: WanTransformer
+    critic: WanTransformer
+    teacher: WanTransformer
+    data: Rows
+    negative: Tensor
+    trajectories: Rows = ()
+    levels: tuple[float, ...] = ()
+    """Of the trajectories' states."""
+
+    def student_losses(self, draws: Draws) -> Losses:
+        config = self.config
+        clips, text, fixed = self._generate(draws, learn=True)
+        loss = losses.distribution_matching(
+            clips,
+            *self._scoring(draws, clips),
+            guided_velocity(self.teacher, text, self.negative, config.guidance),
+            velocity(self.critic, text),
+            fixed,
+        )
+        yield "dmd", loss, 1
+        if config.forward_kl.weight:
+            yield "forward_kl", self._forward_kl(draws), config.forward_kl.weight
+
+    def critic_losses(self, draws: Draws) -> Losses:
+        clips, text, _ = self._generate(draws, learn=False)
+        network = velocity(self.critic, text)
+        yield "critic", losses.flow_matching(network, clips, *self._scoring(draws, clips)), 1
+
+    def _scoring(self, draws: Draws, clips: Tensor) -> tuple[Tensor, Tensor]:
+        """Noise, and one level for each clip."""
+        points = draws.integers("scored level", losses.GRID, 1).expand(-1, clips.shape[2])
+        timesteps = losses.shifted(points, self.config.shift).clamp(*losses.SCORED_LEVELS)
+        return draws.normal("scored noise", *clips.shape[1:]), timesteps
+
+    def _generate(self, draws: Draws, learn: bool) -> tuple[Tensor, Tensor, int]:
+        """The student's clips, their text, and how many leading frames it should not learn from."""
+        config = self.config
+        rows = [self.data[number] for number in draws.rows("data", len(self.data))]
+        text = self.job.text(rows)
+        if config.student_input == "videos":
+            with torch.set_grad_enabled(learn):
+                return self._denoised(draws, self.job.latents(rows), text), text, 0
+        clips = self._rolled_out(draws, text, learn)
+        if clips.shape[2] == config.frames:
+            return clips, text, 0
+        return self._last_window(clips), text, config.sampler.block_frames
+
+    def _denoised(self, draws: Draws, videos: Tensor, text: Tensor) -> Tensor:
+        """CausVid: one causal pass over real clips, each block noised to a level of its own."""
+        sampler = self.config.sampler
+        steps = draws.by_block("level", sampler.steps + 1, videos.shape[2], sampler.block_frames)
+        timesteps = videos.new_tensor(sampler.levels)[steps]
+        levels = losses.by_frame(timesteps)
+        noisy = add_noise(videos, draws.normal("noise", *videos.shape[1:]), levels)
+        network = velocity(self.student, text, block_causal(sampler))
+        return estimate_x0(noisy, network(noisy, timesteps), levels)
+
+    def _rolled_out(self, draws: Draws, text: Tensor, learn: bool) -> Tensor:
+        config, size = self.config, self.config.sampler.block_frames
+        spare = ((config.rollout_frames or config.frames) - config.frames) // size
+        extra = draws.shared("length", spare + 1)[0]
+        blocks = config.frames // size + extra
+        allowed = config.exits or range(config.sampler.steps)
+        drawn = draws.shared("exit", len(allowed), blocks)
+        exits = [allowed[i] for i in (drawn if config.exit_per_block else drawn[:1] * blocks)]
+        shape = (blocks * size, *config.shape[1:])
+        # Of a longer rollout, the first scored block is left out of the loss too.
+        grad_from = extra + bool(extra) if learn else math.inf
+        noise = draws.noise(shape)
+        return rollout(self.student, config.sampler, text, shape, noise, exits, grad_from)
+
+    def _last_window(self, clips: Tensor) -> Tensor:
+        """The end of a long rollout as the teacher knows clips: starting with an image's latent."""
+        first, codec = clips.shape[2] - self.config.frames, self.job.codec
+        with torch.no_grad():
+            image = codec.encoding()(codec.decoding()(clips[:, :, : first + 1].detach())[:, -1:])
+        return torch.cat([image.to(clips), clips[:, :, first + 1 :]], 2)
+
+    def _forward_kl(self, draws: Draws) -> Tensor:
+        config, data = self.config, self.trajectories
+        rows = [data[number] for number in draws.rows("trajectories", len(data))]
+        saved, steps = self.job.latents(rows), draws.integers("kl step", config.forward_kl.steps)
+        clip, levels = torch.arange(len(rows), device=saved.device), saved.new_tensor(self.levels)
+        causal = config.forward_kl.attention == "causal"
+        attend = block_causal(config.sampler) if causal else full_attention
+        return losses.forward_kl(
+            velocity(self.student, self.job.text(rows), attend),
+            saved[clip, steps],
+            levels[steps, None].expand(-1, config.frames),
+            saved[clip, steps + 1],
+            levels[steps + 1, None],
+        )
+
+
+def check(config: DistillConfig) -> None:
+    sampler, kl = config.sampler, config.forward_kl
+    if sampler.bidirectional or sampler.guidance != 1 or sampler.clean_blocks:
+        raise ValueError("a student's sampler has no bidirectional, guidance or clean_blocks")
+    if config.frames % sampler.block_frames:
+        raise ValueError(f"frames must be a multiple of the block's {sampler.block_frames}")
+    if config.rollout_frames and config.frames == sampler.block_frames:
+        raise ValueError("rollout_frames needs frames of two blocks or more")
+    if not set(config.exits) <= set(range(sampler.steps)):
+        raise ValueError(f"exits must be from 0 to {sampler.steps - 1}; got {config.exits}")
+    if config.exit_per_block and sampler.context != "clean":
+        raise ValueError("exit_per_block needs sampler.context: clean")
+    if kl.weight and kl.steps > sampler.steps:
+        raise ValueError(f"forward_kl.steps must be at most the student's {sampler.steps}")
+    if kl.weight and not (kl.trajectories or kl.make):
+        raise ValueError(
+            "the forward-KL loss needs data: give --forward-kl.trajectories FOLDER, or have some "
+            "made with --forward-kl.make COUNT, or turn it off with --forward-kl.weight 0"
+        )
+
+
+def distill(config: DistillConfig, cluster: Cluster) -> None:
+    check(config)
+    kl = config.forward_kl
+    prompts = open_prompts(config) if config.student_input == "rollout" else None
+    saved: tuple[Rows, tuple[float, ...]] | tuple[()] = ()
+    if kl.weight and kl.trajectories:
+        saved = open_trajectories(kl.trajectories, config, kl.steps)
+    run = Training(config, cluster, "student")
+    teacher_file, critic_file = run.checkpoint(config.teacher), run.checkpoint(config.critic)
+    trained = [run.architecture, critic_file.architecture]
+    sources = [rows for rows in (prompts, *saved[:1]) if rows is not None]
+    budget = training_memory(
+        run, config, run.micro_batch, sources, trained, teacher_file.architecture
+    )
+    check_memory(run, budget)
+    data = open_videos(run) if prompts is None else prompts
+    if kl.weight and not saved:
+        folder = config.out / "trajectories"
+        make_trajectories(run, folder, config.teacher, kl.solver, data, kl.make, run.micro_batch)
+        saved = open_trajectories(str(folder), config, kl.steps)
+    for rows in (data, *saved[:1]):
+        run.check_text(rows, *trained, teacher_file.architecture)
+    negative = run.text([run.negative(data)])
+
+    student, setup = run.student(), (config, cluster, run.dtype)
+    tensors = dequantised(teacher_file.tensors)
+    teacher = build(teacher_file.architecture, tensors, *setup, trained=False)
+    shared = shares_teacher(config, cluster.size)
+    tensors = teacher.state_dict() if shared else dequantised(critic_file.tensors)
+    model = build(critic_file.architecture, tensors, *setup, trained=True)
+    critic = Learner("critic", model, config.critic_optimizer)
+    method = Distillation(run, config, student.model, model, teacher, data, negative, *saved)
+    objectives = [
+        Objective(student, method.student_losses, every=config.critic_steps),
+        Objective(critic, method.critic_losses),
+    ]
+    run.train(objectives, data)

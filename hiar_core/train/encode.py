@@ -1,0 +1,82 @@
+"""`encode`: prompts to text embeddings, and captioned videos to latents."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..geometry import CHANNELS
+from .cluster import Cluster
+from .config import JobConfig
+from .data import Footage, Rows, is_store, open_prompts, open_store
+from .job import Job
+from .store import INDEX, Row, Store, fill
+
+log = logging.getLogger(__name__)
+
+PROMPTS_AT_ONCE = 16
+
+
+def fingerprint(items: Sequence[str]) -> str:
+    return hashlib.blake2b(json.dumps(items).encode(), digest_size=8).hexdigest()
+
+
+def prompts_fingerprint(prompts: Rows) -> str:
+    if isinstance(prompts, Store):
+        return prompts.index["source"]
+    return fingerprint([prompts[number].prompt for number in range(len(prompts))])
+
+
+def encode(config: JobConfig, cluster: Cluster) -> None:
+    job = Job(config, cluster)
+    if config.videos is None:
+        store = _encode_prompts(job, open_prompts(config))
+    else:
+        store = _encode_videos(job, config.videos, config.out)
+    log.info("%d %s are in %s", len(store), store.index["kind"], store.folder)
+
+
+def open_videos(job: Job) -> Store:
+    """The config's videos as latents. Raw ones are encoded first, into OUT/videos."""
+    config = job.config
+    if config.videos is None:
+        raise ValueError("this needs videos: give --videos FOLDER, with a NAME.txt for each video")
+    if is_store(config.videos):
+        return open_store(config.videos, config, "videos")
+    return _encode_videos(job, config.videos, config.out / "videos")
+
+
+def _encode_prompts(job: Job, prompts: Rows) -> Store:
+    def make(numbers: range) -> list[Row]:
+        rows = [prompts[number] for number in numbers]
+        return [Row(row.prompt, text) for row, text in zip(rows, job.texts(rows), strict=True)]
+
+    index = {
+        "kind": "prompts",
+        "count": min(len(prompts), job.config.count or len(prompts)),
+        "shape": [],
+        "source": prompts_fingerprint(prompts),
+        "text_encoder": job.config.text_encoder,
+    }
+    return fill(job.config.out, job.cluster, index, make, job.negative, PROMPTS_AT_ONCE)
+
+
+def _encode_videos(job: Job, source: str, folder: Path) -> Store:
+    config, footage = job.config, Footage(source, job.config)
+    if job.cluster.leads and not (folder / INDEX).exists():
+        footage.check()
+
+    def make(numbers: range) -> list[Row]:
+        caption, pixels = footage[numbers[0]]
+        return [Row(caption, job.encoded([caption])[0], job.codec.encoding()(pixels[None])[0])]
+
+    index = {
+        "kind": "videos",
+        "count": footage.count,
+        "shape": [CHANNELS, *config.shape],
+        "source": fingerprint(footage.identity),
+        "text_encoder": config.text_encoder,
+        "vae": config.vae,
+    }
+    return fill(folder, job.cluster, index, make, job.negative)

@@ -1,0 +1,46 @@
+"""`finetune`: flow matching on videos, bidirectional or with a noise level a block."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ..cache import block_causal
+from ..wan.transformer import full_attention
+from .budget import check_memory, training_memory
+from .cluster import Cluster
+from .config import FinetuneConfig
+from .draws import Draws
+from .encode import open_videos
+from .loop import Objective, Training
+from .losses import GRID, bell_weights, flow_matching, shifted
+from .networks import velocity
+
+
+def finetune(config: FinetuneConfig, cluster: Cluster) -> None:
+    run = Training(config, cluster, "student" if config.causal else "teacher")
+    check_memory(run, training_memory(run, config, run.micro_batch, [], [run.architecture]))
+    videos = open_videos(run)
+    run.check_text(videos, run.architecture)
+    negative = run.negative(videos)
+    run.release()
+    student = run.student()
+    attend = block_causal(config.sampler) if config.causal else full_attention
+    block_frames = config.sampler.block_frames if config.causal else config.frames
+
+    def losses(draws: Draws) -> Iterator[tuple[str, Tensor, float]]:
+        rows = [videos[number] for number in draws.rows("videos", len(videos))]
+        dropped = draws.chance("dropout", config.prompt_dropout).tolist()
+        text = run.text(
+            [negative if drop else row for row, drop in zip(rows, dropped, strict=True)]
+        )
+        clips = run.latents(rows)
+        points = draws.by_block("level", GRID, config.frames, block_frames) + 1
+        timesteps = shifted(points, config.shift)
+        if config.first_frame:
+            timesteps[:, 0] *= ~draws.chance("first frame", config.first_frame)
+        weights = bell_weights(timesteps, config.shift) if config.weighting == "bell" else 1.0
+        noise = draws.normal("noise", *clips.shape[1:])
+        network = velocity(student.model, text, attend)
+        yield "flow", flow_matching(network, clips, noise, timesteps, weights), 1
+
+    run.train([Objective(student, losses)], videos)

@@ -1,0 +1,91 @@
+"""What a run shows of itself: curves, a log of numbers, and sample videos."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from ..config import SamplerConfig
+from ..sampler import sample
+from ..video import VideoWriter
+from ..wan.transformer import WanTransformer
+from .config import TrainConfig
+from .data import Rows
+from .job import Job
+from .store import Row
+
+DEFAULT_PROMPTS = 2
+
+
+class Journal:
+    """OUT/log.jsonl and OUT/tensorboard. Both drop what came after the step resumed from."""
+
+    def __init__(self, out: Path, step: int) -> None:
+        self._path = out / "log.jsonl"
+        self._curves = SummaryWriter(str(out / "tensorboard"), purge_step=step + 1)
+        if self._path.exists():
+            lines = self._path.read_text().splitlines(keepends=True)
+            whole = (line for line in lines if line.endswith("\n"))
+            self._path.write_text("".join(x for x in whole if json.loads(x)["step"] <= step))
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._curves.add_scalar(name, value, step)
+        with self._path.open("a") as file:
+            print(json.dumps({"step": step, **values}), file=file)
+
+    def close(self) -> None:
+        self._curves.close()
+
+
+class Samples:
+    """The same prompts and noise each time, under causal and under bidirectional attention."""
+
+    def __init__(self, job: Job, config: TrainConfig, data: Rows) -> None:
+        self._job, self._config = job, config
+        rows = [Row(prompt) for prompt in config.monitor.prompts]
+        rows = rows or [data[number] for number in range(min(len(data), DEFAULT_PROMPTS))]
+        self._texts = [job.text([row]) for row in rows]
+        self._negative = job.text([job.negative(data)]) if config.settings.guidance != 1 else None
+
+    def take(self, model: WanTransformer, step: int) -> dict[str, float]:
+        """Every rank makes the passes; the first decodes, writes and measures."""
+        config, values = self._config, {}
+        ways = {"bidirectional": (replace(config.settings, bidirectional=True), config.frames)}
+        if not config.settings.bidirectional:
+            ways["causal"] = config.settings, config.monitor.frames or config.frames
+        for way, (settings, frames) in ways.items():
+            clips = self._clips(model, settings, frames)
+            if self._job.cluster.leads:
+                folder = config.out / "samples"
+                paths = (folder / f"{step:06}-{way}-{n}.mp4" for n in range(len(clips)))
+                measured = torch.tensor(list(map(self._measure, clips, paths))).mean(0).tolist()
+                values[f"motion/{way}"], values[f"saturation/{way}"] = measured
+        return values
+
+    def _clips(self, model: WanTransformer, settings: SamplerConfig, frames: int) -> list[Tensor]:
+        return [
+            sample(
+                model,
+                text,
+                shape=(frames, *self._config.shape[1:]),
+                config=settings,
+                seed=self._config.seed + number,
+                negative=self._negative,
+                order="step_first",
+                offload=False,
+            )
+            for number, text in enumerate(self._texts)
+        ]
+
+    def _measure(self, latents: Tensor, path: Path) -> tuple[float, float]:
+        from ..metrics import measure
+
+        frames = self._job.codec.decoding()(latents)[0]
+        with VideoWriter(path, *self._config.size, overwrite=True) as writer:
+            writer.write(frames)
+        report = measure(iter(frames))
+        return report.motion, report.saturation

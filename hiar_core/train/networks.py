@@ -1,0 +1,128 @@
+"""The sampler's transformer, set up for training: adapters, checkpointing, compilation, FSDP."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..flow import keyed_generator
+from ..wan.layer import EAGER, Halves, Layer
+from ..wan.transformer import Architecture, Attend, WanTransformer, full_attention
+from .cluster import Cluster
+from .config import TrainConfig
+from .losses import Velocity
+
+ADAPTED = r"blocks\.\d+\.((self|cross)_attn\.[qkvo]|ffn\.[02])"
+
+
+def fresh_weights(architecture: Architecture, seed: int) -> dict[str, Tensor]:
+    """A model to train from scratch, which starts out predicting zero and ignoring the text."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.set_state(keyed_generator(seed, "weights").get_state())
+        weights = WanTransformer(architecture).state_dict()
+    for key, weight in weights.items():
+        if key.startswith("head.head.") or ".cross_attn.o." in key:
+            weight.zero_()
+    return weights
+
+
+def build(
+    architecture: Architecture,
+    tensors: Mapping[str, Tensor],
+    config: TrainConfig,
+    cluster: Cluster,
+    dtype: torch.dtype,
+    *,
+    trained: bool,
+) -> WanTransformer:
+    """Frozen weights are kept in `dtype`, and are `tensors` themselves where those already fit.
+
+    Weights reach the device a layer at a time, so a sharded model is never whole on any rank.
+    """
+    with torch.device("meta"):
+        model = WanTransformer(architecture)
+    model.load_state_dict(tensors, assign=True)
+    model.requires_grad_(trained and not config.lora_rank)
+    model.compute_dtype, model.compute_device = dtype, cluster.device
+    if trained and config.lora_rank:
+        _add_adapters(model, config)
+    for unit in (*model.blocks, model):
+        for key, weight in unit.named_parameters():
+            if not key.startswith("blocks."):
+                kept = torch.float32 if weight.requires_grad else dtype
+                moved = weight.detach().to(cluster.device, kept, copy=weight.requires_grad)
+                owner, _, name = key.rpartition(".")
+                setattr(unit.get_submodule(owner), name, nn.Parameter(moved, weight.requires_grad))
+        if unit is not model:
+            halves = _compiled() if config.compile else EAGER
+            unit.forward = partial(_layer, unit.forward, halves, config.activation_checkpointing)
+        if cluster.size > 1:
+            _shard(unit, cluster.mesh(config.sharding), dtype)
+    return model
+
+
+def _layer(forward: Callable[..., Tensor], halves: Halves, recompute: bool, *inputs: Any) -> Tensor:
+    inputs = (*inputs[:-1], halves)
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return forward(*inputs)
+
+
+@cache
+def _compiled() -> Halves:
+    halves = (Layer.before_attention, Layer.after_attention)
+    return Halves(*(torch.compile(half, dynamic=False) for half in halves))  # type: ignore[arg-type]
+
+
+def _add_adapters(model: WanTransformer, config: TrainConfig) -> None:
+    try:
+        from peft import LoraConfig, inject_adapter_in_model
+    except ImportError:
+        raise ValueError('lora_rank needs peft: pip install -e ".[train]"') from None
+
+    alpha: Any = config.lora_alpha or config.lora_rank
+    adapters = LoraConfig(r=config.lora_rank, lora_alpha=alpha, target_modules=ADAPTED)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.set_state(keyed_generator(config.seed, "adapters").get_state())
+        inject_adapter_in_model(adapters, model)
+    for module in model.modules():
+        if hasattr(module, "cast_input_dtype_enabled"):
+            module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+
+
+def adapter_pairs(weights: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    """(down, up) by the name of the adapted module."""
+    down, up = ".lora_A.default.weight", ".lora_B.default.weight"
+    names = [key.removesuffix(down) for key in weights if key.endswith(down)]
+    return {name: (weights[name + down], weights[name + up]) for name in names}
+
+
+def _shard(unit: nn.Module, mesh: Any, dtype: torch.dtype) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    # Inputs are left alone: the timesteps and the rotation table must stay float32.
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+
+
+def velocity(model: WanTransformer, text: Tensor, attend: Attend = full_attention) -> Velocity:
+    return lambda clips, timesteps: model(clips, timesteps, text, attend).to(clips.dtype)
+
+
+def guided_velocity(
+    model: WanTransformer, text: Tensor, negative: Tensor, guidance: float
+) -> Velocity:
+    """The prompt and the negative prompt as one double batch."""
+    if guidance == 1:
+        return velocity(model, text)
+    padded = model.pad_text(text)
+    both = velocity(model, torch.cat([padded, model.pad_text(negative).expand_as(padded)]))
+
+    def guided(clips: Tensor, timesteps: Tensor) -> Tensor:
+        prompted, unprompted = both(torch.cat([clips, clips]), timesteps.repeat(2, 1)).chunk(2)
+        return torch.lerp(unprompted, prompted, guidance)
+
+    return guided

@@ -1,0 +1,84 @@
+"""From a bundled name or a YAML file to one command's typed config."""
+
+from dataclasses import fields, is_dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from .config import DistillConfig, FinetuneConfig, InitConfig, JobConfig, TrajectoriesConfig
+
+BUNDLED = Path(__file__).parent / "configs"
+CONFIGS: dict[str, type[JobConfig]] = {
+    "encode": JobConfig,
+    "trajectories": TrajectoriesConfig,
+    "init": InitConfig,
+    "distill": DistillConfig,
+    "finetune": FinetuneConfig,
+}
+
+
+def bundled_names() -> list[str]:
+    return sorted(path.stem for path in BUNDLED.glob("*.yaml"))
+
+
+def load_config(command: str, name: str) -> Any:
+    """A file's keys apply to every command, and those under a command's name to that one alone.
+    Both override the file that it `extends`."""
+    path = _find(name, Path())
+    values = _values(command, path, ())
+    values.setdefault("out", Path("runs", f"{path.stem}-{command}"))
+    try:
+        return TypeAdapter(CONFIGS[command]).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or command
+        raise ValueError(f"{path}: {where}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def _find(name: str, folder: Path) -> Path:
+    if name in bundled_names():
+        return BUNDLED / f"{name}.yaml"
+    if not (folder / name).is_file():
+        raise ValueError(
+            f"no config {name!r}: give a YAML file or one of {', '.join(bundled_names())}"
+        )
+    return (folder / name).resolve()
+
+
+def _values(command: str, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children:
+        raise ValueError(f"{path} extends itself: remove an `extends`")
+    try:
+        shared = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(shared, dict) or not isinstance(shared.get(command) or {}, dict):
+        raise ValueError(f"{path} must hold `key: value` lines, as must its `{command}` section")
+    parent = shared.pop("extends", None)
+    sections = {name: shared.pop(name) for name in CONFIGS if isinstance(shared.get(name), dict)}
+    values = _merged(shared, sections.get(command, {}))
+    _check_keys(CONFIGS[command], values, f"{path}: {command} has no key ", ("extends", *CONFIGS))
+    if parent is None:
+        return values
+    return _merged(_values(command, _find(str(parent), path.parent), (*children, path)), values)
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+
+
+def _check_keys(kind: Any, values: dict, complaint: str, others: tuple[str, ...] = ()) -> None:
+    names, hints = [field.name for field in fields(kind)], get_type_hints(kind)
+    for key, value in values.items():
+        if key not in names:
+            close = get_close_matches(str(key), [n for n in (*names, *others) if n != key], 1)
+            advice = f"did you mean {close[0]}?" if close else f"it has {', '.join(names)}"
+            raise ValueError(f"{complaint}{key}; {advice}")
+        for nested in filter(is_dataclass, (hints[key], *get_args(hints[key]))):
+            if isinstance(value, dict):
+                _check_keys(nested, value, f"{complaint}{key}.")

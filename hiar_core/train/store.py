@@ -1,0 +1,155 @@
+"""The one format of prepared data: a folder of safetensors shards and an index.json."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from .cluster import Cluster
+
+VERSION = 1
+INDEX = "index.json"
+SHARD_ROWS = 256
+SHARD_BYTES = 2**28
+OPEN_SHARDS = 128
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: str
+    text: Tensor | None = None
+    """[tokens, width]."""
+    latents: Tensor | None = None
+    """A clip [16, F, h, w], or a trajectory [levels, 16, F, h, w] with the noisiest first."""
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["version"] > version
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged or not ours ({error!r}): use another folder") from None
+    if newer:
+        raise ValueError(f"{path} was written by a newer version: update ComfyUI-HiAR to read it")
+    return content
+
+
+def differences(found: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> list[str]:
+    """What tells a folder's settings from those that are asked for now."""
+    changes = []
+    for key, value in json.loads(json.dumps(wanted)).items():
+        old = found.get(key)
+        if isinstance(old, dict) and isinstance(value, dict):
+            changes += differences(old, value, f"{prefix}{key}.")
+        elif old != value:
+            changes.append(f"{prefix}{key} was {old!r} and is now {value!r}")
+    return changes
+
+
+class Store:
+    """Rows by number, read from mapped shards."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.index = folder, read_versioned(folder / INDEX, VERSION)
+        self._open = lru_cache(OPEN_SHARDS)(_open)
+
+    def __len__(self) -> int:
+        return self.index["count"]
+
+    def __getitem__(self, number: int) -> Row:
+        shard, at = divmod(number, self.index["shard_rows"])
+        return _row(*self._open(self.shard_path(shard)), at)
+
+    @property
+    def negative(self) -> Row:
+        return _row(*_open(self.folder / "negative.safetensors"), 0)
+
+    def shard_path(self, shard: int) -> Path:
+        return self.folder / f"{shard:06}.safetensors"
+
+    def missing(self) -> list[int]:
+        present = set(self.folder.glob("*.safetensors"))
+        shards = range(math.ceil(len(self) / self.index["shard_rows"]))
+        return [shard for shard in shards if self.shard_path(shard) not in present]
+
+
+def fill(
+    folder: Path,
+    cluster: Cluster,
+    index: dict[str, Any],
+    make: Callable[[range], list[Row]],
+    negative: Callable[[], Row],
+    at_once: int = 1,
+) -> Store:
+    """Make the shards that `folder` lacks, the ranks taking turns.
+
+    Args:
+        index: all that decides the rows, with their `kind`, `count` and latents' `shape`.
+        make: rows by number, `at_once` at most.
+    """
+    if cluster.leads and not (folder / INDEX).exists():
+        _create(folder, index, negative)
+    cluster.wait()
+    store = Store(folder)
+    if changes := differences(store.index, index):
+        raise ValueError(f"{folder} holds other data ({'; '.join(changes)}): choose another --out")
+    size, shards = store.index["shard_rows"], store.missing()[cluster.rank :: cluster.size]
+    cluster.wait()  # so that all ranks share out the same list
+    work = {shard: range(len(store))[shard * size : (shard + 1) * size] for shard in shards}
+    total = sum(map(len, work.values()))
+    with tqdm(total=total, desc=index["kind"], disable=not (cluster.leads and total)) as bar:
+        for shard, numbers in work.items():
+            rows = []
+            for start in range(0, len(numbers), at_once):
+                rows += make(numbers[start : start + at_once])
+                bar.update(min(at_once, len(numbers) - start))
+            _write(store.shard_path(shard), rows)
+    cluster.wait()
+    return store
+
+
+def _create(folder: Path, index: dict[str, Any], negative: Callable[[], Row]) -> None:
+    if any(path.stem != "negative" for path in folder.glob("*.safetensors")):
+        raise ValueError(f"{folder} already holds other files: choose another --out")
+    row = negative()
+    folder.mkdir(parents=True, exist_ok=True)
+    _write(folder / "negative.safetensors", [row])
+    rows = max(1, min(SHARD_ROWS, SHARD_BYTES // (4 * math.prod(index["shape"]))))
+    partial = (folder / INDEX).with_suffix(".partial")
+    partial.write_text(json.dumps({"version": VERSION, "shard_rows": rows, **index}, indent=1))
+    partial.replace(folder / INDEX)
+
+
+def _write(path: Path, rows: list[Row]) -> None:
+    tensors = {
+        f"{name}.{at}": tensor.contiguous().clone()
+        for at, row in enumerate(rows)
+        for name, tensor in (("text", row.text), ("latents", row.latents))
+        if tensor is not None
+    }
+    partial = path.with_suffix(".partial")
+    save_file(tensors, partial, {"prompts": json.dumps([row.prompt for row in rows])})
+    partial.replace(path)
+
+
+def _open(path: Path) -> tuple[Any, list[str], bool]:
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is damaged ({error}): delete it and repeat the command that made it"
+        ) from None
+    return file, json.loads(file.metadata()["prompts"]), "latents.0" in set(file.keys())
+
+
+def _row(file: Any, prompts: list[str], has_latents: bool, at: int) -> Row:
+    latents = file.get_tensor(f"latents.{at}") if has_latents else None
+    return Row(prompts[at], file.get_tensor(f"text.{at}"), latents)
