@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,13 @@ from torch import Tensor
 from ..config import SamplerConfig
 from ..wan.transformer import Architecture
 from .card import Card, model_metadata, stored_card
-from .hub import SOURCES, locate
-from .identity import recognise
-from .layouts import architecture_of, in_wan_layout, kind_of
-from .lora import Lora, fit_lora, lora_card
+from .hub import locate
+from .identity import BY_NAME, recognise
+from .layouts import architecture_of, in_wan_layout, kind_of, stored_config, transformer_path
+from .lora import Lora, fit_lora, locate_base, lora_card
 from .presets import CARDS, NEEDS, PRESETS, WAN_NEGATIVE_PROMPT, preset_card
 from .quantisation import dequantised
-from .reading import Contents, json_object, model_files, naming, read_contents, read_json
+from .reading import Contents, model_files, naming, read_contents
 
 logger = logging.getLogger(__name__)
 
@@ -114,6 +113,8 @@ class Checkpoint:
         return (
             f"going by {self.evidence} it is {self.preset}, which {problem}. "
             "Use a causal model such as hiar or self-forcing"
+            + ", or rename the file if it is one"
+            * (self.evidence == BY_NAME)
         )
 
     def sampler_settings(self) -> SamplerConfig:
@@ -141,70 +142,32 @@ def read_checkpoint(
     return _read(locate(name_or_path)).choosing(preset, loras)
 
 
-def transformer_path(path: Path) -> Path:
-    """`path`, or the transformer inside it if it is a diffusers pipeline."""
-    if (path / "transformer_2").is_dir():
-        raise ValueError(f"{path}: it is a Wan2.2 pipeline of two experts, which can't run here")
-    return path / "transformer" if (path / "transformer").is_dir() else path
-
-
 def _stamp(path: Path) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, model_files(path))]
 
 
 def _read(path: Path, seen: tuple[Path, ...] = ()) -> Checkpoint:
     path = transformer_path(path.absolute())
-    contents = read_contents(path)
     with naming(path):
+        stamp, contents = _stamp(path), read_contents(path)
         kind = kind_of(contents.tensors)
         if kind == "LoRA":
             if path.resolve() in seen:
-                raise ValueError("it is a LoRA that names itself as its base")
-            base = _read(_base_of(path, contents), (*seen, path.resolve()))
+                raise ValueError("it is a LoRA that is among its own bases")
+            base = _read(locate_base(path, contents), (*seen, path.resolve()))
             return _with_lora(base, path, contents, 1.0)
         if kind != "transformer":
             found = f"a {kind}" if kind else "some other kind of model"
             raise ValueError(f"it is {found}, not a Wan transformer such as hiar.pt")
         card, evidence = stored_card(contents.metadata), "the file's metadata"
         stored = in_wan_layout(contents.tensors)
-        architecture = architecture_of(dequantised(stored).stored, _config(path, contents))
-    if card in (None, UNKNOWN) and (known := recognise(path)):
+        architecture = architecture_of(
+            dequantised(stored).stored, stored_config(path, contents.metadata)
+        )
+    if card in (None, UNKNOWN) and (known := recognise(model_files(path)[0], contents.entry)):
         card, evidence = CARDS[known[0]], known[1]
-    return Checkpoint(
-        path,
-        stored,
-        architecture,
-        card or UNKNOWN,
-        evidence,
-        contents.entry,
-        contents.others,
-        _stamp(path),
-    )
-
-
-def _config(path: Path, contents: Contents) -> dict[str, Any]:
-    """ComfyUI's settings from the header, or those of a Wan or diffusers folder."""
-    if "config" in contents.metadata:
-        return json_object(contents.metadata["config"]).get("transformer", {})
-    beside = (path if path.is_dir() else path.parent) / "config.json"
-    if (path.is_dir() or path.name.startswith("diffusion_pytorch_model")) and beside.is_file():
-        return read_json(beside)
-    return {}
-
-
-def _base_of(path: Path, contents: Contents) -> Path:
-    card = lora_card(path, contents)
-    advice = "Give its base as the model and this file as a LoRA (--model BASE --lora FILE)"
-    if card is None or card.base is None:
-        raise ValueError(f"it is a LoRA, not a whole model. {advice}")
-    file = SOURCES[card.base].file if card.base in SOURCES else card.base
-    beside = path.parent / Path(file).name
-    if beside.is_file() and beside != path and card.base in SOURCES:
-        return beside
-    for place in (card.base, path.parent / card.base, beside):
-        if card.base in CARDS or Path(place).exists() or card.base.startswith("demo"):
-            return locate(place)
-    raise ValueError(f"it is a LoRA for {card.base}, which is not there. {advice}")
+    entries = contents.entry, contents.others
+    return Checkpoint(path, stored, architecture, card or UNKNOWN, evidence, *entries, stamp)
 
 
 def _with_lora(base: Checkpoint, path: Path, contents: Contents, strength: float) -> Checkpoint:
@@ -218,7 +181,11 @@ def _with_lora(base: Checkpoint, path: Path, contents: Contents, strength: float
     merged = replace(base, loras=(*base.loras, lora))
     if card is None or card.settings is None:
         return merged
-    return replace(merged, card=replace(card, base=None), evidence=f"the LoRA {path.name}")
+    if card.base in CARDS and base.preset not in (None, card.base):
+        logger.warning("%s was trained on %s, not on %s", path.name, card.base, base.preset)
+    licence = base.card.licence if card.licence == UNKNOWN.licence else card.licence
+    card = replace(card, base=None, licence=licence)
+    return replace(merged, card=card, evidence=f"the LoRA {path.name}")
 
 
 def _with_preset(checkpoint: Checkpoint, chosen: Card) -> Checkpoint:
@@ -226,8 +193,10 @@ def _with_preset(checkpoint: Checkpoint, chosen: Card) -> Checkpoint:
     if checkpoint.preset and not found.settings:
         return checkpoint  # no choice of settings makes an unrunnable model right
     card = replace(found, name=chosen.name, settings=chosen.settings)
-    if checkpoint.preset is None or not chosen.settings:
-        card = replace(card, role=chosen.role, licence=chosen.licence)
+    if chosen.role != "student" or found.role == "teacher":
+        card = replace(card, role=chosen.role)
+    if found.licence == UNKNOWN.licence:
+        card = replace(card, licence=f"as {chosen.name}, if it derives from that: {chosen.licence}")
     overruled = checkpoint.preset not in (None, chosen.name)
     evidence = "your choice" + f" ({checkpoint.evidence} says {found.name})" * overruled
     return replace(checkpoint, card=card, evidence=evidence)

@@ -77,6 +77,12 @@ def locate(name_or_path: str | Path) -> Path:
     raise ValueError(f"'{name}' is neither a file nor the name of a model. {advice}")
 
 
+def is_cached(source: Source) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(source.repo, source.file), str)
+
+
 def _fetch(source: Source) -> Path:
     folder = source.file[: source.file.rfind("/") + 1]
     path, *_ = _download(source.repo, [source.file, *(folder + name for name in source.beside)])

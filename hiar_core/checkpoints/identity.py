@@ -8,6 +8,7 @@ from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
+BY_NAME, BY_HASH = "the file's name", "the file's SHA-256"
 SHA256 = {
     "a0413986d9734e02c09504e1520f5697ba6df731bb2f0f35577485e9cc8f56a3": "self-forcing",
     "bb354a0af5775c6316a6805db8ace9b6093190d4d07f93fd83f3a88c5ad49b19": "self-forcing",
@@ -55,12 +56,15 @@ PATHS = {
 }
 """How each file's path ends, in the spelling of `_plain`."""
 
+_CAUSAL_FORCING = {"generator": "causal-forcing", "generator_ema": "causal-forcing-framewise"}
+"""Two releases share a file name, and away from their folders differ only in the container."""
+
 
 def _plain(path: Path) -> str:
     """Lower case with underscores, less the suffix, the precision and a browser's " (1)"."""
     text = re.sub(r"\.(pt|pth|ckpt|bin|safetensors)$", "", path.absolute().as_posix().lower())
     text = re.sub(r"[^\w/]+", "_", re.sub(r" ?\(\d+\)$", "", text))
-    return re.sub(r"(_(fp32|fp16|bf16|fp8|e4m3fn|e5m2|scaled|ema))+$", "", text)
+    return re.sub(r"(_(fp32|fp16|bf16|fp8|e4m3fn|e5m2|scaled|ema|kj))+$", "", text)
 
 
 @cache
@@ -73,14 +77,16 @@ def _sha256(path: Path, modified: int) -> str:
     return digest.hexdigest()
 
 
-def recognise(path: Path) -> tuple[str, str] | None:
+def recognise(path: Path, entry: str | None = None) -> tuple[str, str] | None:
     """The name of the released model at `path`, and the evidence for it."""
     if name := SHA256.get(path.resolve().name):  # the hub's cache names a file by its hash
-        return name, "the file's SHA-256"
+        return name, BY_HASH
     for ending, name in PATHS.items():
         if re.search(f"/({ending})$", _plain(path)):
-            return name, "the file's name"
+            return name, BY_NAME
+    if _plain(path).endswith("/causal_forcing") and entry in _CAUSAL_FORCING:
+        return _CAUSAL_FORCING[entry], f"{BY_NAME} and its {entry} entry"
     stat = path.stat()
     if stat.st_size in HASHED_SIZES and (name := SHA256.get(_sha256(path, stat.st_mtime_ns))):
-        return name, "the file's SHA-256"
+        return name, BY_HASH
     return None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..config import check_count
 from ..geometry import CHANNELS, PATCH
 from ..wan.transformer import Architecture, WanTransformer
+from .reading import json_object, read_json
 
 _WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 _PREFIXES = re.compile(r"^((base_model|model|diffusion_model|transformer|module|net)\.)+")
@@ -88,6 +90,23 @@ def some(names: Collection[str]) -> str:
 def empty_model(architecture: Architecture) -> WanTransformer:
     with torch.device("meta"):
         return WanTransformer(architecture)
+
+
+def transformer_path(path: Path) -> Path:
+    """`path`, or the transformer inside it if it is a diffusers pipeline."""
+    if (path / "transformer_2").is_dir():
+        raise ValueError(f"{path}: it is a Wan2.2 pipeline of two experts, which can't run here")
+    return path / "transformer" if (path / "transformer").is_dir() else path
+
+
+def stored_config(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    """ComfyUI's settings from the header, or those of a Wan or diffusers folder."""
+    if "config" in metadata:
+        return json_object(metadata["config"]).get("transformer") or {}
+    beside = (path if path.is_dir() else path.parent) / "config.json"
+    if (path.is_dir() or path.name.startswith("diffusion_pytorch_model")) and beside.is_file():
+        return read_json(beside)
+    return {}
 
 
 def architecture_of(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> Architecture:

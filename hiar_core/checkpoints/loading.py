@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
-from ..devices import Device, default_dtype, find_device
+from ..devices import Device, default_dtype, find_device, free_memory
 from ..wan.transformer import WanTransformer
 from .checkpoint import Checkpoint, LoraChoice, read_checkpoint
+from .hub import readable_size
 from .layouts import empty_model
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,14 @@ def load_model(
         source = source.choosing(preset, loras)
     logger.info("Loading %s", source.describe())
     model = empty_model(source.architecture).requires_grad_(False).eval()
-    weights = dict(source.weights(device, dtype or default_dtype(device)))
-    model.load_state_dict(weights, assign=True)
+    dtype = dtype or default_dtype(device)
+    needed = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
+    if needed > (free := free_memory(device)):
+        advice = "bfloat16" if dtype.itemsize > 2 else "a smaller model"
+        raise MemoryError(
+            f"{source.path.name} takes {readable_size(needed)} in {dtype}, and {device} has "
+            f"{readable_size(free)} free. Close other programs, or use {advice}"
+        )
+    model.load_state_dict(dict(source.weights(device, dtype)), assign=True)
     model.settings = source.card.settings
     return model

@@ -5,12 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from torch import Tensor
 
 from .card import Card, stored_card
+from .hub import BUNDLED, SOURCES, locate
+from .identity import BY_NAME, recognise
 from .layouts import some, wan_name
 from .presets import CARDS
 from .reading import Contents, json_object, read_json
@@ -50,6 +52,25 @@ def lora_card(path: Path, contents: Contents) -> Card | None:
     if contents.entry == "generator_lora" and re.fullmatch(r"(longlive.)?lora", path.stem, re.I):
         return replace(CARDS["longlive"], base="longlive-base")
     return stored_card(contents.metadata)
+
+
+def locate_base(path: Path, contents: Contents) -> Path:
+    """The model that a LoRA was trained on. A copy beside the LoRA saves a download, and lets the
+    two files move together."""
+    card = lora_card(path, contents)
+    advice = "Give its base as the model and this file as a LoRA (--model BASE --lora FILE)"
+    if card is None or card.base is None:
+        raise ValueError(f"it is a LoRA, not a whole model. {advice}")
+    if card.base in BUNDLED:
+        return locate(card.base)
+    if card.base in SOURCES:
+        beside = path.with_name(Path(SOURCES[card.base].file).name)
+        known = beside.is_file() and recognise(beside) == (card.base, BY_NAME)
+        return beside if known else locate(card.base)
+    for place in (path.parent / card.base, path.parent / PureWindowsPath(card.base).name):
+        if place.exists() and not place.samefile(path):
+            return place
+    raise ValueError(f"it is a LoRA for {card.base}, which is not there. {advice}")
 
 
 def fit_lora(

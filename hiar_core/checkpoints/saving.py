@@ -56,7 +56,7 @@ def check_target(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise ValueError(f"{path} is a folder; give the name of a file")
     if path.exists() and not overwrite:
-        raise ValueError(f"{path} exists. Choose another name, or ask to overwrite it")
+        raise ValueError(f"{path} exists. Choose another name, or overwrite it with --overwrite")
 
 
 def _write(

@@ -1,0 +1,56 @@
+"""`hiar convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import UseAppendAction, arg
+
+from .generate import Precision
+
+
+def main(
+    model: str,
+    /,
+    output: Annotated[Path | None, arg(aliases=["-o"])] = None,
+    preset: str | None = None,
+    dtype: Precision | None = None,
+    lora: UseAppendAction[tuple[str, ...]] = (),
+    lora_strength: UseAppendAction[tuple[float, ...]] = (),
+    overwrite: bool = False,
+) -> None:
+    """Write the generator alone, with its settings, as safetensors that ComfyUI loads too.
+
+    Args:
+        model: A name, a file or a folder.
+        output: A .safetensors file. By default the model's name, in this folder.
+        preset: Whose settings to record, for a file that does not say what it is.
+        dtype: By default the weights stay exact. bfloat16 halves a float32 file: that is lossy,
+            but it is the same rounding as when the model is loaded to sample in bfloat16.
+        lora: A LoRA file to merge in. May be given more than once.
+        lora_strength: One for each --lora, in order; 1 if left out.
+        overwrite: Replace a file that already exists.
+    """
+    name = Path(model).stem if Path(model).is_file() else Path(model).name
+    output = output or Path(f"{name}.safetensors")
+    if output.suffix != ".safetensors":
+        raise ValueError(f"{output}: the output's name must end in .safetensors")
+    if lora_strength and len(lora_strength) != len(lora):
+        raise ValueError("give one --lora-strength for each --lora, or none")
+
+    import torch
+
+    from ..checkpoints import read_checkpoint, save_model
+    from ..checkpoints.hub import readable_size
+    from ..checkpoints.saving import check_target
+
+    check_target(output, overwrite)
+    loras = list(zip(lora, lora_strength, strict=True)) if lora_strength else lora
+    checkpoint = read_checkpoint(model, preset, loras)
+    if output.exists() and output.samefile(checkpoint.path):
+        raise ValueError(f"{output} is the file being converted. Choose another name with -o")
+    print(checkpoint.describe())
+    tensors = dict(checkpoint.weights(dtype=getattr(torch, dtype))) if dtype else checkpoint.tensors
+    if dtype == "float16" and any(tensor.isinf().any() for tensor in tensors.values()):
+        raise ValueError(f"{checkpoint.path} has weights too large for float16. Use bfloat16")
+    save_model(output, tensors, checkpoint.architecture, checkpoint.card, overwrite=overwrite)
+    print(f"Wrote {output} ({readable_size(output.stat().st_size)})")

@@ -1,0 +1,119 @@
+"""What a model file of any kind is, as labelled lines."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from torch import Tensor
+
+from ..checkpoints.card import Card
+from ..checkpoints.checkpoint import read_checkpoint
+from ..checkpoints.hub import SOURCES, is_cached, locate, readable_size
+from ..checkpoints.layouts import kind_of, transformer_path
+from ..checkpoints.lora import lora_card
+from ..checkpoints.presets import APACHE, CARDS
+from ..checkpoints.quantisation import dequantised
+from ..checkpoints.reading import Contents, model_files, naming, read_contents
+from ..config import SamplerConfig
+from ..parts import codec_from_tensors
+
+UMT5_EMBEDDING = (256384, 4096)
+
+
+def summarise(name_or_path: str, preset: str | None = None) -> dict[str, str]:
+    """Nothing is downloaded, and no weights are read."""
+    source = SOURCES.get(name_or_path)
+    if source and (source.beside or not is_cached(source)):
+        card = CARDS.get(name_or_path)
+        return {"source": f"{source.repo}, {source.file}"} | (_card_lines(card) if card else {})
+    path = transformer_path(locate(name_or_path))
+    contents = read_contents(path)
+    with naming(path):
+        weights = dequantised(contents.tensors)
+        kind = kind_of(weights)
+        if kind == "transformer":
+            lines = _transformer_lines(path, preset)
+        elif kind == "LoRA":
+            lines = _lora_lines(path, contents)
+        else:
+            lines = _part_lines(kind, weights.stored)
+    size = sum(file.stat().st_size for file in model_files(path))
+    return {
+        "file": f"{path} ({readable_size(size)})",
+        "tensors": _census(weights.stored.values()) + ", scaled" * bool(weights.scales),
+        **lines,
+    }
+
+
+def _census(tensors: Collection[Tensor]) -> str:
+    counts = Counter[str]()
+    for tensor in tensors:
+        counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+    dtypes = " and ".join(dtype for dtype, _ in counts.most_common())
+    return f"{len(tensors)} with {counts.total():,} values, in {dtypes}"
+
+
+def _card_lines(card: Card) -> dict[str, str]:
+    lines = {"role": card.role}
+    if card.settings:
+        usual = asdict(SamplerConfig())
+        always = ("timesteps", "context", "block_frames", "window_frames")
+        lines["settings"] = ", ".join(
+            f"{name} {' '.join(f'{t:g}' for t in value) if isinstance(value, tuple) else value}"
+            for name, value in asdict(card.settings).items()
+            if name in always or value != usual[name]
+        )
+    width, height = card.size
+    return lines | {
+        "made for": f"{width}x{height}, VAE {card.vae}, text encoder {card.text_encoder}",
+        "licence": card.licence,
+    }
+
+
+def _transformer_lines(path: Path, preset: str | None) -> dict[str, str]:
+    checkpoint = read_checkpoint(path, preset)
+    shape = checkpoint.architecture
+    lines = {
+        "kind": f"Wan2.1 text-to-video transformer: width {shape.dim}, {shape.layers} layers, "
+        f"{shape.heads} heads"
+    }
+    if checkpoint.entry:
+        left = ", ".join(checkpoint.other_entries) or "nothing"
+        lines["container"] = f"uses {checkpoint.entry}, leaves {left}"
+    if checkpoint.preset:
+        lines["preset"] = f"{checkpoint.preset}, from {checkpoint.evidence}"
+        lines |= _card_lines(checkpoint.card)
+    else:
+        lines |= {"preset": "none", "licence": checkpoint.card.licence}
+    if refusal := checkpoint.refusal():
+        lines["sampling"] = f"refused: {refusal}"
+    return lines
+
+
+def _lora_lines(path: Path, contents: Contents) -> dict[str, str]:
+    matrices = [t.shape for name, t in contents.tensors.items() if t.ndim == 2 and "lora" in name]
+    ranks = "/".join(map(str, sorted({min(shape) for shape in matrices})))
+    widths = Counter(max(shape) for shape in matrices).most_common(1)
+    lines = {"kind": f"LoRA of rank {ranks}" + "".join(f" for width {w}" for w, _ in widths)}
+    card = lora_card(path, contents)
+    if card is None:
+        return lines | {"preset": "none: the model's own is used", "licence": "unknown"}
+    return lines | {"base": card.base or "unknown", "preset": card.name} | _card_lines(card)
+
+
+def _part_lines(kind: str | None, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    if kind == "text encoder":
+        if any(tensor.shape == UMT5_EMBEDDING for tensor in tensors.values()):
+            return {"kind": "text encoder: umT5-XXL", "licence": APACHE}
+        return {"kind": "text encoder, but not the umT5-XXL that Wan needs"}
+    try:
+        codec = type(codec_from_tensors(tensors, "meta")).__name__
+    except ValueError as error:
+        return {"kind": f"VAE, but {error}" if kind else "no model that is used here"}
+    if codec == "TinyDecoder":
+        return {"kind": "VAE: TAEHV, the lossy tiny decoder", "licence": "MIT"}
+    return {
+        "kind": f"VAE: {'Wan2.1' if codec == 'WanVAE' else 'the demo codec'}",
+        "licence": APACHE,
+    }
