@@ -37,6 +37,11 @@ class Report:
     """Each statistic's mean, and motion's, over each second."""
     version: int = VERSION
 
+    @property
+    def saturation(self) -> float:
+        """The mean over the whole video."""
+        return fmean(self.series["saturation"])
+
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 

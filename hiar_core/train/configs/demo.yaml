@@ -1,0 +1,27 @@
+# The demo model, on a CPU. docs/demo.md has the commands that made the shipped weights.
+size: [64, 64]
+frames: 9
+vae: demo
+text_encoder: demo
+negative_prompt: ""
+prompts: python:hiar_core.demo.world.PROMPTS
+videos: python:hiar_core.demo.world.clip
+count: 6144
+sampler: {window_frames: 9}
+
+finetune:
+  architecture: {dim: 128, ffn_dim: 256, layers: 4, head_dim: 64, text_dim: 16, text_len: 2}
+  steps: 11000
+  batch: 16
+  micro_batch: 16
+  optimizer:
+    {name: muon, lr: 0.006, betas: [0.9, 0.99], weight_decay: 0.03, clip: 1, warmup: 100, decay: linear}
+  shift: 3
+  prompt_dropout: 0.05
+  first_frame: 0.15
+  solver: {steps: 16, guidance: 1}
+  activation_checkpointing: false
+  save_every: 1000
+  snapshot_every: 1000
+  export_dtype: float16
+  monitor: {every: 0}
