@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 Learned = Literal["musiq", "clip_iqa", "dinov2", "lpips"]
 DINOV2 = "facebook/dinov2-small"
 STRIDE = 4
+_INSTALL = {
+    "pyiqa": 'pip install -e ".[iqa]" (its licence allows non-commercial use only)',
+    "lpips": 'pip install -e ".[lpips]"',
+}
 
 
 def load_statistic(name: Learned, device: "device | str" = "cpu") -> Statistic:
@@ -23,10 +27,8 @@ def load_statistic(name: Learned, device: "device | str" = "cpu") -> Statistic:
         with torch.random.fork_rng([]):  # building a network draws from the global generator
             read = build(device)
     except ModuleNotFoundError as error:
-        raise ValueError(
-            f"{name} needs the package {error.name}, which is not installed. See docs/drift.md "
-            "for the extra that provides it, and for its licence."
-        ) from error
+        advice = _INSTALL.get(error.name or "", f"pip install {error.name}")
+        raise ValueError(f"{name} needs the package {error.name}: {advice}") from error
     return Statistic(name, torch.no_grad()(read), scale, paired=paired, stride=STRIDE)
 
 

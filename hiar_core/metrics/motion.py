@@ -62,6 +62,8 @@ def _fastest_flow(before: Picture, after: Picture) -> float:
     # One channel, the one that changes most: a coloured thing can match its ground in luma.
     channel = np.abs(after - before).mean((0, 1)).argmax()
     before, after = _levelled(before[..., channel], after[..., channel])
+    if np.abs(after - before).max() <= _NOISE:
+        return 0.0
     flow = optical_flow_ilk(before, after, radius=_RADIUS, num_warp=3)
     # On a flat patch the solver returns anything at all, so a vector counts only where it
     # explains a real change.

@@ -87,7 +87,7 @@ def measure(video: str | PathLike[str] | Iterable[Any], extra: Sequence[Statisti
 
 
 def _checked(frame: Any) -> Frame:
-    pixels = np.array(frame)  # a copy, since a source may reuse its buffer
+    pixels = np.asarray(frame).copy()  # a source may reuse its buffer
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
         raise ValueError(f"frames must be uint8 RGB [H, W, 3]; got {pixels.dtype} {pixels.shape}")
     return pixels

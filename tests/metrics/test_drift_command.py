@@ -1,0 +1,59 @@
+import json
+
+import pytest
+import torch
+from PIL import Image
+
+from hiar_core.cli import main
+from hiar_core.demo import world
+from hiar_core.video import VideoWriter
+
+
+def write(path, frames):
+    with VideoWriter(path, 64, 64) as writer:
+        writer.write(frames)
+    return str(path)
+
+
+@pytest.fixture
+def moving(tmp_path):
+    return write(tmp_path / "红 ball.mp4", world.clip(1, 33)[1])
+
+
+def test_json_is_a_list_with_an_object_for_each_video(moving, tmp_path, capsys):
+    frames = world.clip(1, 1)[1] * torch.linspace(1, 0.1, 33)[:, None, None, None]
+    fading = write(tmp_path / "fading.mp4", frames.byte())
+    assert main(["drift", moving, fading, "--json"]) == 0
+    first, second = json.loads(capsys.readouterr().out)
+    assert (first["video"], second["video"]) == (moving, fading)
+    assert second["drift"] > 3 * first["drift"]
+    assert first["motion"] > 3 * second["motion"]
+    assert first["version"] == 1
+    assert {name: len(values) for name, values in first["series"].items()} == {
+        "saturation": 5,
+        "laplacian_variance": 5,
+    }
+
+
+def test_the_summary_names_its_components_and_a_plot_is_never_overwritten(moving, tmp_path, capsys):
+    plot = tmp_path / "new" / "plot.png"
+    assert main(["drift", moving, "--plot", str(plot)]) == 0
+    assert "score v1: saturation" in capsys.readouterr().out
+    with Image.open(plot) as picture:
+        assert picture.width > 500
+    plot.write_bytes(b"mine")
+    assert main(["drift", moving, "--plot", str(plot)]) == 1
+    assert plot.read_bytes() == b"mine"
+
+
+@pytest.mark.parametrize("kind", ["missing", "empty", "text", "cut short", "two frames"])
+def test_a_bad_file_gets_an_error_that_names_it(kind, tmp_path, capsys):
+    path = tmp_path / "bad.mp4"
+    if kind != "missing":
+        write(path, world.clip(0, 2)[1])
+        whole = path.read_bytes()
+        path.write_bytes({"empty": b"", "text": b"hello", "cut short": whole[:90]}.get(kind, whole))
+    assert main(["drift", str(path), "--json"]) == 1
+    output = capsys.readouterr()
+    assert "bad.mp4" in output.err
+    assert not output.out
