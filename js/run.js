@@ -1,0 +1,64 @@
+// What the server has told us about one run, and where its playback stands.
+
+export const FPS = 16;
+export const ENDLESS_COLUMNS = 48;
+const KEPT_BYTES = 48 * 2 ** 20;
+const KEPT_PIECES = 2000;
+const REPLAYED_PIECES = 4;
+
+export class Run {
+  state = {};
+  /** Block to the device slot that took each of its steps. */
+  cells = new Map();
+  lastBlock = 0;
+  /** Index to a few frames, stacked in one image, that last `length` video frames. */
+  pieces = new Map();
+  #bytes = 0;
+  #index = -1;
+  #frame = 0;
+
+  update({ cells = [], pictures = [], ...state }) {
+    this.state = state;
+    for (const [block, step, slot] of cells) {
+      if (!this.cells.has(block)) this.cells.set(block, []);
+      this.cells.get(block)[step] = slot;
+      this.lastBlock = Math.max(this.lastBlock, block);
+      if (!state.grid.blocks) this.cells.delete(block - ENDLESS_COLUMNS);
+    }
+    for (const picture of pictures) this.#add(picture).catch(console.warn);
+  }
+
+  async #add({ jpeg, index, ...facts }) {
+    const image = new Image();
+    image.src = `data:image/jpeg;base64,${jpeg}`;
+    await image.decode();
+    const old = this.pieces.get(index);
+    if (old?.step > facts.step) return;
+    this.pieces.set(index, { ...facts, index, image, bytes: jpeg.length });
+    this.#bytes += jpeg.length - (old?.bytes ?? 0);
+    for (const [oldest, piece] of this.pieces) {
+      if (this.#bytes <= KEPT_BYTES && this.pieces.size <= KEPT_PIECES) break;
+      this.pieces.delete(oldest);
+      this.#bytes -= piece.bytes;
+    }
+  }
+
+  seek(index) {
+    this.#index = index;
+    this.#frame = 0;
+  }
+
+  /** Move on by one video frame. Returns the piece to show and the row of its image. */
+  advance() {
+    if (!this.pieces.size) return null;
+    if (!(++this.#frame < this.pieces.get(this.#index)?.length)) {
+      const order = [...this.pieces.keys()].sort((a, b) => a - b);
+      // While frames arrive in order, stay near the newest; otherwise loop over the whole video.
+      const waiting = this.state.grid.inOrder && !this.state.ended;
+      const again = waiting ? order.slice(-REPLAYED_PIECES)[0] : order[0];
+      this.seek(order.find((index) => index > this.#index) ?? again);
+    }
+    const piece = this.pieces.get(this.#index);
+    return { piece, row: Math.floor((this.#frame * piece.count) / piece.length) };
+  }
+}

@@ -1,0 +1,69 @@
+"""The drift node."""
+
+from typing import get_args
+
+import torch
+from comfy import model_management
+from comfy_api.latest import Input, io, ui
+
+from ..hiar_core.metrics import Learned, load_statistic, measure, plot
+from .videos import frames_of
+
+MORE_VIDEOS = ("video_2", "video_3", "video_4")
+LEARNED = {"none": (), "dinov2": ("dinov2",), "all four": get_args(Learned)}
+
+
+class HiARDrift(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="HiARDrift",
+            display_name="HiAR Drift Report",
+            category="HiAR",
+            description="Measures and plots how far up to four videos drift, and how they move.",
+            inputs=[
+                io.Video.Input("video", tooltip="Any length; read a frame at a time, at 16 fps."),
+                io.String.Input(
+                    "labels", default="", tooltip="Names for the plot, with commas between."
+                ),
+                *(
+                    io.Video.Input(name, optional=True, tooltip="Another, on the same plot.")
+                    for name in MORE_VIDEOS
+                ),
+                io.Combo.Input(
+                    "learned",
+                    options=list(LEARNED),
+                    optional=True,
+                    advanced=True,
+                    tooltip="Statistics beside saturation and sharpness. They download models, "
+                    "and all four need the pack's drift extra; see its docs for their licences.",
+                ),
+            ],
+            outputs=[
+                io.Image.Output(display_name="plot"),
+                io.String.Output(display_name="report", tooltip="A line for each video."),
+                io.Float.Output(display_name="drift", tooltip="The first video's; 0 is steady."),
+                io.Float.Output(
+                    display_name="motion", tooltip="The first video's, in shorter sides a second."
+                ),
+            ],
+            hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(
+        cls, video: Input.Video, labels: str, learned: str = "none", **more: Input.Video
+    ) -> io.NodeOutput:
+        device = model_management.get_torch_device()
+        extra = [load_statistic(name, device) for name in LEARNED[learned]]
+        names, reports = iter(labels.replace("，", ",").split(",")), {}
+        for slot, each in sorted({"video": video, **more}.items()):
+            name = next(names, "").strip() or slot
+            name = f"{name} ({slot})" if name in reports else name
+            reports[name] = measure(frames_of(each), extra)
+        image = torch.from_numpy(plot(reports))[None] / 255
+        text = "\n".join(f"{name}: {report}" for name, report in reports.items())
+        first = next(iter(reports.values()))
+        shown = ui.PreviewImage(image, cls=cls).as_dict() | {"text": [text]}
+        return io.NodeOutput(image, text, first.drift, first.motion, ui=shown)

@@ -1,0 +1,166 @@
+"""The sampler nodes, from stock CONDITIONING to stock LATENT."""
+
+from contextlib import closing
+from typing import Any
+
+import torch
+from comfy_api.latest import io
+
+from ..hiar_core.geometry import MAX_BATCH, MAX_SECONDS
+from ..hiar_core.sampler import stream
+from ..hiar_core.wan.attention import KERNELS
+from .copies import ALL
+from .job import EIGHT_BIT, OFFLOAD, Job, Request
+from .latents import to_latent
+from .live import Live
+from .policy import PolicyType
+from .videos import size_inputs
+
+MAX_SEED = 2**53 - 1  # the largest whole number that a browser holds exactly
+DEVICES_TOOLTIP = "A list such as cuda:0, cuda:1, or all. Any number, equal or not."
+
+
+def first_inputs(seconds: float, least: float, meaning: str) -> list[io.Input]:
+    return [
+        io.Model.Input("model", tooltip="A causal Wan 2.1 model, with any LoRAs."),
+        io.Conditioning.Input(
+            "positive", tooltip="The prompt, with any events. These models take no negative."
+        ),
+        *size_inputs(),
+        io.Float.Input(
+            "seconds",
+            default=seconds,
+            min=least,
+            max=MAX_SECONDS,
+            step=0.5,
+            round=0.0001,
+            tooltip=f"The length at 16 frames a second, after any continued video. {meaning}",
+        ),
+        io.Int.Input(
+            "seed",
+            default=0,
+            min=0,
+            max=MAX_SEED,
+            control_after_generate=True,
+            tooltip="A longer video with the same seed starts with the shorter one.",
+        ),
+        PolicyType.Input(
+            "policy", optional=True, tooltip="Without one, the checkpoint's own settings."
+        ),
+        io.Latent.Input(
+            "prefix",
+            optional=True,
+            tooltip="What the video starts with: an encoded image or video, or an earlier "
+            "sampler's LATENT.",
+        ),
+    ]
+
+
+def last_inputs() -> list[io.Input]:
+    advanced = {"optional": True, "advanced": True}
+    return [
+        io.Boolean.Input(
+            "live_view",
+            default=True,
+            tooltip="Play the video in this node as it forms. It never changes the result.",
+            **advanced,
+        ),
+        io.Boolean.Input(
+            "compile",
+            default=False,
+            tooltip="Compile the layers, which pays on long runs. Needs Triton or a C++ compiler.",
+            **advanced,
+        ),
+        io.Combo.Input(
+            "offload",
+            options=list(OFFLOAD),
+            tooltip="Keep the cache in system memory. auto moves only what does not fit.",
+            **advanced,
+        ),
+        io.Combo.Input(
+            "attention",
+            options=["auto", *(kernel.name for kernel in KERNELS if not kernel.lossy), EIGHT_BIT],
+            tooltip="auto is the fastest exact kernel present, or 8bit in the loader's fast mode.",
+            **advanced,
+        ),
+    ]
+
+
+def _schema(node_id: str, name: str, description: str, own: io.Input) -> io.Schema:
+    return io.Schema(
+        node_id=node_id,
+        display_name=name,
+        category="HiAR",
+        description=description,
+        search_aliases=["long video", "autoregressive", "self forcing"],
+        inputs=[
+            *first_inputs(20, 0.0625, "A shorter source ends it sooner."),
+            own,
+            io.Latent.Input("source", optional=True, tooltip="A video to remake; see denoise."),
+            io.Float.Input(
+                "denoise",
+                default=1,
+                min=0.01,
+                max=1,
+                step=0.05,
+                round=0.01,
+                optional=True,
+                tooltip="With a source, the share of the steps to take. Fewer keep more of it.",
+            ),
+            io.Int.Input(
+                "batch_size",
+                default=1,
+                min=1,
+                max=MAX_BATCH,
+                optional=True,
+                advanced=True,
+                tooltip="Videos made together. Video i uses seed + i.",
+            ),
+            *last_inputs(),
+        ],
+        outputs=[io.Latent.Output()],
+        has_intermediate_output=True,
+    )
+
+
+def _sample(live_view: bool = True, **inputs: Any) -> io.NodeOutput:
+    with Live(live_view) as live:
+        job = Job(Request(**inputs), live)
+        with (
+            job.loaded(job.plan()) as (models, text, options),
+            closing(stream(models, text, shape=job.work.shape, **options)) as blocks,
+        ):
+            latents = torch.cat(list(blocks), 2)
+    return io.NodeOutput(to_latent(latents, job.cut), ui=live.summary())
+
+
+class HiARSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        order = io.Combo.Input(
+            "order",
+            options=["auto", "step_first", "block_first"],
+            tooltip="Both give the same video. step_first (hierarchical) drafts all of it first "
+            "and needs a quarter of the cache; block_first finishes it from the start on. auto "
+            "goes by free memory.",
+        )
+        return _schema("HiARSampler", "HiAR Sampler", "Samples a video of any length.", order)
+
+    @classmethod
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        return _sample(**inputs)
+
+
+class HiARPipelineSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return _schema(
+            "HiARPipelineSampler",
+            "HiAR Pipeline Sampler (multi-GPU)",
+            "Shares the denoising steps out over several GPUs, for the same video sooner.",
+            io.String.Input("devices", default=ALL, tooltip=DEVICES_TOOLTIP),
+        )
+
+    @classmethod
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        return _sample(order="auto", **inputs)

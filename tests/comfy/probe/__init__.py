@@ -1,0 +1,98 @@
+"""A node pack that only the tests install. It looks inside the host, and lets the host's own text
+encoder code load a small umT5, whose size it would otherwise fix at 5.7 billion weights."""
+
+import gc
+import threading
+from pathlib import Path
+
+import comfy.sd
+import folder_paths
+import psutil
+import torch
+from aiohttp import web
+from comfy import model_management
+from comfy.model_base import BaseModel
+from safetensors.torch import load_file, save_file
+from server import PromptServer
+
+
+def load_small_clip(ckpt_paths, model_options, **arguments):
+    tensors = load_file(ckpt_paths[0])
+    _, heads = tensors["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"].shape
+    config = {
+        "vocab_size": len(tensors["shared.weight"]),
+        "d_model": tensors["shared.weight"].shape[1],
+        "d_ff": len(tensors["encoder.block.0.layer.1.DenseReluDense.wi_1.weight"]),
+        "d_kv": len(tensors["encoder.block.0.layer.0.SelfAttention.q.weight"]) // heads,
+        "num_heads": heads,
+        "num_layers": sum(name.endswith("SelfAttention.q.weight") for name in tensors),
+    }
+    options = model_options | {"umt5xxl_model_config": config}
+    return load_clip(ckpt_paths=ckpt_paths, model_options=options, **arguments)
+
+
+load_clip, comfy.sd.load_clip = comfy.sd.load_clip, load_small_clip
+comfy.sd.detect_te_model = lambda tensors: comfy.sd.TEModel.T5_XXL
+
+
+@PromptServer.instance.routes.get("/probe")
+async def state(request):
+    gc.collect()
+    everything = gc.get_objects()
+    storages = {
+        tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes()
+        for tensor in everything
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    }
+    return web.json_response(
+        {
+            "threads": sorted(thread.name for thread in threading.enumerate()),
+            "tensor_bytes": sum(storages.values()),
+            "resident_bytes": psutil.Process().memory_info().rss,
+            "loaded": len(model_management.current_loaded_models),
+            "models": [id(each) for each in everything if issubclass(type(each), BaseModel)],
+        }
+    )
+
+
+class Node:
+    FUNCTION, RETURN_TYPES, CATEGORY = "run", (), "probe"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": cls.INPUTS}
+
+
+class ProbeSave(Node):
+    """Writes a LATENT's or a CONDITIONING's tensor to the output folder."""
+
+    OUTPUT_NODE, INPUTS = True, {"value": ("*",), "name": ("STRING",)}
+
+    def run(self, value, name):
+        tensor = value["samples"] if isinstance(value, dict) else value[0][0]
+        save_file({"value": tensor.contiguous()}, Path(folder_paths.get_output_directory(), name))
+        return ()
+
+
+class ProbeText(Node):
+    """Seeded CONDITIONING of any width, padded as the host pads it."""
+
+    RETURN_TYPES = ("CONDITIONING",)
+    INPUTS = dict.fromkeys(["width", "tokens", "seed"], ("INT",))
+
+    def run(self, width, tokens, seed):
+        text = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed))
+        return ([[torch.nn.functional.pad(text, (0, 0, 0, max(0, 512 - tokens))), {}]],)
+
+
+class ProbeNoise(Node):
+    """NOISE from a file in the input folder."""
+
+    RETURN_TYPES, INPUTS = ("NOISE",), {"name": ("STRING",)}
+
+    def run(self, name):
+        noise = load_file(Path(folder_paths.get_input_directory(), name))["value"]
+        return (type("Noise", (), {"seed": 0, "generate_noise": lambda self, latent: noise})(),)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}
