@@ -67,7 +67,7 @@ def read_frames(
                 due = given + 1
             elif end > MAX_SECONDS:
                 raise ValueError(f"{_name(source)} is longer than the limit of {MAX_SECONDS} s")
-            else:  # each output frame is the one on screen in the middle of its own interval
+            else:  # after the first, each is the one on screen in the middle of its interval
                 due = max(1, math.floor(end * fps + 0.5))
             if due > given:
                 pixels, aspect_shown = _upright(to_rgb(frame), frame, aspect)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 
@@ -64,9 +64,9 @@ class Sink:
         The muxer hides the fragments' own indexes before it appends the final one, so running
         out of space in between would lose the whole video.
         """
-        self._edits = edits = []
+        self._edits = []
         yield
-        self._edits = None
+        edits, self._edits = self._edits, None
         for start, data in edits:
             self.seek(start)
             self.write(data)
@@ -80,7 +80,7 @@ class Sink:
             ) from self._failure
 
     def close(self) -> None:
-        with self._file:
+        with closing(self._file):
             if self._failure is not None and not self._replacing:
                 self._file.truncate(self._playable)
             empty = self._file.seek(0, os.SEEK_END) == 0

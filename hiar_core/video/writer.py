@@ -112,7 +112,8 @@ class VideoWriter:
             )
             frame.pts = index
             self._container.mux(self._stream.encode(frame))
-            self._sink.mark_playable()
+            if index:  # the muxer holds a frame until the next one gives its duration
+                self._sink.mark_playable()
 
     def close(self) -> None:
         """Finish the file, or remove it if no frame came. Raises OSError if the disk filled."""

@@ -89,7 +89,9 @@ class UMT5:
         if len(ids) >= MAX_TOKENS:
             log.warning(
                 "The prompt %r... has %d tokens; only the first %d are used",
-                *(prompt[:40], len(ids) + 1, MAX_TOKENS),
+                prompt[:40],
+                len(ids) + 1,
+                MAX_TOKENS,
             )
         if max(ids, default=0) >= self._config.vocab_size:
             raise ValueError(f"{self.path}: its tokenizer belongs to another model. {_ADVICE}")
@@ -101,7 +103,8 @@ class UMT5:
         if isinstance(prompts, str) or not prompts:
             raise ValueError("the text encoder takes a list of at least one prompt")
         ids = {prompt: self.tokens(prompt) for prompt in dict.fromkeys(prompts)}
-        distinct, rows = list(ids), {}
+        distinct = list(ids)
+        rows: dict[str, Tensor] = {}
         try:
             for start in range(0, len(distinct), GROUP):
                 group = distinct[start : start + GROUP]
@@ -169,15 +172,17 @@ def _tokenizer(path: Path, embedded: Tensor | None) -> Callable[[str], list[int]
     from sentencepiece import SentencePieceProcessor
     from tokenizers import Tokenizer
 
-    file = None if embedded is not None else _tokenizer_file(path)
-    # Read here, because neither library opens every Windows path.
-    data = file.read_bytes() if file else embedded.numpy().tobytes()  # type: ignore[union-attr]
+    if embedded is not None:
+        name, data = "its tokenizer", embedded.numpy().tobytes()
+    else:  # read here, because sentencepiece can't open every Windows path
+        file = _tokenizer_file(path)
+        name, data = str(file), file.read_bytes()
     try:
-        if file is None or file.suffix == ".model":
+        if not name.endswith(".json"):
             return SentencePieceProcessor(model_proto=data).encode
         tokenizer = Tokenizer.from_buffer(data)
     except (RuntimeError, ValueError) as error:
-        raise ValueError(f"{file or 'its tokenizer'} is damaged: download it again") from error
+        raise ValueError(f"{name} is damaged: download it again") from error
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return lambda text: tokenizer.encode(text, add_special_tokens=False).ids

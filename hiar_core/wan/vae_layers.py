@@ -50,7 +50,10 @@ def pointwise(frame: Tensor, layer: nn.Conv2d | nn.Conv3d) -> Tensor:
 
 
 def normalise(frame: Tensor, gamma: Tensor) -> Tensor:
-    return functional.rms_norm(frame, gamma.shape, gamma, eps=1e-24 / len(gamma))
+    """RMS norm over channels. Where torch's own is not fused, it moves five times the bytes."""
+    length = torch.linalg.vector_norm(frame, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = len(gamma) ** 0.5 / length.clamp_min(1e-12)
+    return (frame * scale.to(frame.dtype)).mul_(gamma)
 
 
 class Filter(NamedTuple):
@@ -162,9 +165,8 @@ class Attention(nn.Module):
 
     def forward(self, frame: Tensor) -> Tensor:
         tokens = normalise(frame, self.norm.gamma.flatten()).flatten(1, 2)[:, None]
-        mixed = functional.scaled_dot_product_attention(
-            *pointwise(tokens, self.to_qkv).chunk(3, -1)
-        )
+        q, k, v = pointwise(tokens, self.to_qkv).chunk(3, -1)
+        mixed = functional.scaled_dot_product_attention(q, k, v)
         return pointwise(mixed, self.proj).view(frame.shape).add_(frame)
 
     def start(self, prepare: Prepare) -> Step:

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from reference import seeded
+from seeded_models import relative_error
+from seeded_parts import seeded_tiny, seeded_vae, umt5_file
+
+from hiar_core.devices import default_dtype
+from hiar_core.wan.text import UMT5
+from hiar_core.wan.tiny_vae import WIDTHS
+
+pytestmark = pytest.mark.gpu
+
+GPU = torch.device("cuda")
+full_width = pytest.mark.parametrize(("build", "width"), [(seeded_vae, 96), (seeded_tiny, WIDTHS)])
+
+
+@full_width
+@pytest.mark.parametrize("compile", [False, True])
+def test_decoding_agrees_with_the_cpu(build, width, compile):
+    z = seeded.normal("latents", (1, 16, 4, 6, 8), 0)
+    frames = build(width, GPU, default_dtype(GPU)).decoding(compile=compile)(z)
+    assert frames.device.type == "cpu"
+    assert relative_error(frames, build(width).decoding()(z)) < 0.03
+
+
+def test_encoding_agrees_with_the_cpu():
+    frames = (seeded.normal("pixels", (1, 9, 48, 64, 3), 0) * 50 + 128).clamp(0, 255).byte()
+    latents = seeded_vae(96, GPU, default_dtype(GPU)).encoding()(frames)
+    assert relative_error(latents, seeded_vae(96).encoding()(frames)) < 0.03
+
+
+def test_the_peak_at_832x480_is_predicted_within_a_tenth():
+    vae = seeded_vae(96, GPU, default_dtype(GPU))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    vae.decoding()(seeded.normal("latents", (1, 16, 6, 60, 104), 0))
+    peak = torch.cuda.max_memory_allocated() - before
+    assert peak < 4.5e9
+    assert sum(vae.decoding_memory(1, 60, 104)) == pytest.approx(peak, rel=0.1)
+
+
+def test_the_text_encoder_agrees_with_the_cpu_and_leaves_nothing_on_the_gpu(tmp_path):
+    pytest.importorskip("transformers")
+    pytest.importorskip("sentencepiece")
+    pytest.importorskip("ftfy")
+    path, prompts = umt5_file(tmp_path), ["a red fox", "waves break on a quiet beach"]
+    UMT5(path, GPU)(prompts)  # cuBLAS keeps a workspace from its first use
+    before, encoder = torch.cuda.memory_allocated(), UMT5(path, GPU)
+    rows = encoder(prompts)
+    assert torch.cuda.memory_allocated() == before
+    assert relative_error(rows, UMT5(path, torch.device("cpu"), torch.float32)(prompts)) < 0.05
