@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import tyro
 
@@ -20,19 +21,17 @@ COMMANDS = {
 EXTRA = ("pydantic", "tensorboard", "yaml")
 
 
-def run(command: str, arguments: list[str]) -> None:
-    if missing := [package for package in EXTRA if find_spec(package) is None]:
-        raise ValueError(f'training needs {", ".join(missing)}: pip install -e ".[train]"')
-    from .cluster import joined
+def parse(command: str, arguments: Sequence[str]) -> Any:
+    """The config that the first argument names, with the rest as overrides."""
     from .recipes import CONFIGS, bundled_names, load_config
 
     if arguments and not arguments[0].startswith("-"):
-        default = load_config(command, arguments.pop(0))
+        default, arguments = load_config(command, arguments[0]), arguments[1:]
     elif {"-h", "--help"} & set(arguments):
         default = CONFIGS[command]()
     else:
         raise ValueError(f"{command} needs a YAML file or one of {', '.join(bundled_names())}")
-    config = tyro.cli(
+    return tyro.cli(
         CONFIGS[command],
         default=default,
         args=arguments,
@@ -40,6 +39,14 @@ def run(command: str, arguments: list[str]) -> None:
         description=COMMANDS[command],
         config=(tyro.conf.AvoidSubcommands,),
     )
+
+
+def run(command: str, arguments: Sequence[str]) -> None:
+    if missing := [package for package in EXTRA if find_spec(package) is None]:
+        raise ValueError(f'training needs {", ".join(missing)}: pip install -e ".[train]"')
+    from .cluster import joined
+
+    config = parse(command, arguments)
     work = getattr(import_module(f".{command}", __package__), command)
     with joined(config.device) as cluster:
         work(config, cluster)

@@ -9,9 +9,8 @@ from ..devices import free_memory
 from ..memory import HEADROOM, Workload, gigabytes, parameter_count
 from ..wan.transformer import Architecture
 from .config import DistillConfig, TrainConfig
-from .data import Rows
+from .data import Rows, is_encoded
 from .job import Job
-from .store import Store
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def _whole_clip(job: Job, architecture: Architecture, batch: int, guidance: floa
 
 
 def _text_encoder(job: Job, data: Sequence[Rows]) -> int:
-    raw = not all(isinstance(rows, Store) for rows in data)
+    raw = not is_encoded(*data)
     here = not job.config.text_on_cpu or job.device.type == "cpu"
     return UMT5_BYTES * (raw and here and job.config.text_encoder != "demo")
 

@@ -40,17 +40,20 @@ def _generator(source: str) -> Any:
         raise ValueError(f"can't import {source} ({error}): write python:MODULE.NAME") from None
 
 
-def open_store(source: str, config: JobConfig, *kinds: str) -> Store:
-    """A finished folder of one of `kinds`, or of any kind if only its prompts are wanted."""
+def open_store(source: str, config: JobConfig, kind: str | None = None) -> Store:
+    """A finished folder of this kind, or of any kind if only its prompts are wanted."""
     store = Store(Path(source))
-    index = store.index
-    if kinds and index["kind"] not in kinds:
-        raise ValueError(f"{source} holds {index['kind']}, where {kinds[0]} are needed")
+    if kind and store.index["kind"] != kind:
+        raise ValueError(f"{source} holds {store.index['kind']}, where {kind} are needed")
     if store.missing():
         raise ValueError(f"{source} is unfinished: repeat the command that made it")
-    if kinds:
-        _check_shape(source, index["shape"], config)
+    if kind:
+        _check_shape(source, store.index["shape"], config)
     return store
+
+
+def is_encoded(*sources: Rows) -> bool:
+    return all(isinstance(rows, Store) for rows in sources)
 
 
 def _check_shape(source: str, shape: Sequence[int], config: JobConfig) -> None:
@@ -181,7 +184,9 @@ def open_trajectories(source: str, config: JobConfig, steps: int) -> tuple[Rows,
     else:
         raise ValueError(f"{source} holds no trajectories: make them with the command of that name")
     wanted = config.sampler.timesteps[:steps]
-    if len(levels) <= steps or not all(map(_same_level, wanted, levels)):
+    if len(levels) <= steps:
+        raise ValueError(f"{source} covers {len(levels) - 1} steps, and {steps} are needed")
+    if not all(map(_same_level, wanted, levels)):
         raise ValueError(
             f"{source} was saved at the timesteps {_listed(levels)}, but the student's are "
             f"{_listed(wanted)}: make trajectories with this config"

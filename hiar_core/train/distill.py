@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..cache import block_causal
-from ..checkpoints.quantisation import dequantised
 from ..flow import add_noise, estimate_x0
+from ..wan.attention import prioritised
 from ..wan.transformer import WanTransformer, full_attention
 from . import losses
 from .budget import check_memory, shares_teacher, training_memory
@@ -21,7 +21,7 @@ from .encode import open_videos
 from .job import Job
 from .learner import Learner
 from .loop import Objective, Training
-from .networks import build, guided_velocity, velocity
+from .networks import build, fastest_kernel, guided_velocity, velocity
 from .rollout import rollout
 from .trajectories import make_trajectories
 
@@ -44,13 +44,12 @@ class Distillation:
     def student_losses(self, draws: Draws) -> Losses:
         config = self.config
         clips, text, fixed = self._generate(draws, learn=True)
-        loss = losses.distribution_matching(
-            clips,
-            *self._scoring(draws, clips),
-            guided_velocity(self.teacher, text, self.negative, config.guidance),
-            velocity(self.critic, text),
-            fixed,
-        )
+        teacher = guided_velocity(self.teacher, text, self.negative, config.guidance)
+        scorers = teacher, velocity(self.critic, text)
+        with prioritised(fastest_kernel(self.teacher)):
+            loss = losses.distribution_matching(
+                clips, *self._scoring(draws, clips), *scorers, fixed
+            )
         yield "dmd", loss, 1
         if config.forward_kl.weight:
             yield "forward_kl", self._forward_kl(draws), config.forward_kl.weight
@@ -155,32 +154,30 @@ def distill(config: DistillConfig, cluster: Cluster) -> None:
     if kl.weight and kl.trajectories:
         saved = open_trajectories(kl.trajectories, config, kl.steps)
     run = Training(config, cluster, "student")
-    teacher_file, critic_file = run.checkpoint(config.teacher), run.checkpoint(config.critic)
-    trained = [run.architecture, critic_file.architecture]
+    critic_size, teacher_size = (run.describe(name)[0] for name in (config.critic, config.teacher))
     sources = [rows for rows in (prompts, *saved[:1]) if rows is not None]
-    budget = training_memory(
-        run, config, run.micro_batch, sources, trained, teacher_file.architecture
-    )
-    check_memory(run, budget)
+    trained = [run.architecture, critic_size]
+    check_memory(run, training_memory(run, config, run.micro_batch, sources, trained, teacher_size))
     data = open_videos(run) if prompts is None else prompts
     if kl.weight and not saved:
-        folder = config.out / "trajectories"
-        make_trajectories(run, folder, config.teacher, kl.solver, data, kl.make, run.micro_batch)
+        folder, at_once = config.out / "trajectories", run.micro_batch
+        make_trajectories(run, folder, config.teacher, kl.solver, data, kl.make, at_once, kl.steps)
         saved = open_trajectories(str(folder), config, kl.steps)
-    for rows in (data, *saved[:1]):
-        run.check_text(rows, *trained, teacher_file.architecture)
     negative = run.text([run.negative(data)])
+    run.prepare([data, *saved[:1]], critic_size, teacher_size)
 
-    student, setup = run.student(), (config, cluster, run.dtype)
-    tensors = dequantised(teacher_file.tensors)
-    teacher = build(teacher_file.architecture, tensors, *setup, trained=False)
-    shared = shares_teacher(config, cluster.size)
-    tensors = teacher.state_dict() if shared else dequantised(critic_file.tensors)
-    model = build(critic_file.architecture, tensors, *setup, trained=True)
-    critic = Learner("critic", model, config.critic_optimizer)
-    method = Distillation(run, config, student.model, model, teacher, data, negative, *saved)
-    objectives = [
+    student, (critic, teacher) = run.student(), _critic_and_teacher(run, config)
+    method = Distillation(run, config, student.model, critic.model, teacher, data, negative, *saved)
+    run.train(
         Objective(student, method.student_losses, every=config.critic_steps),
         Objective(critic, method.critic_losses),
-    ]
-    run.train(objectives, data)
+    )
+
+
+def _critic_and_teacher(run: Training, config: DistillConfig) -> tuple[Learner, WanTransformer]:
+    teacher = run.network(config.teacher, trained=False)
+    if shares_teacher(config, run.cluster.size):
+        critic = build(run, config, teacher.architecture, teacher.state_dict(), trained=True)
+    else:
+        critic = run.network(config.critic, trained=True)
+    return Learner("critic", critic, config.critic_optimizer), teacher

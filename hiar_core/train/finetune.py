@@ -20,9 +20,8 @@ def finetune(config: FinetuneConfig, cluster: Cluster) -> None:
     run = Training(config, cluster, "student" if config.causal else "teacher")
     check_memory(run, training_memory(run, config, run.micro_batch, [], [run.architecture]))
     videos = open_videos(run)
-    run.check_text(videos, run.architecture)
     negative = run.negative(videos)
-    run.release()
+    run.prepare([videos])
     student = run.student()
     attend = block_causal(config.sampler) if config.causal else full_attention
     block_frames = config.sampler.block_frames if config.causal else config.frames
@@ -43,4 +42,4 @@ def finetune(config: FinetuneConfig, cluster: Cluster) -> None:
         network = velocity(student.model, text, attend)
         yield "flow", flow_matching(network, clips, noise, timesteps, weights), 1
 
-    run.train([Objective(student, losses)], videos)
+    run.train(Objective(student, losses))

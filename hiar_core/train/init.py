@@ -20,10 +20,12 @@ def init(config: InitConfig, cluster: Cluster) -> None:
     if config.trajectories is None:
         raise ValueError("init needs --trajectories FOLDER, from the command of that name")
     sampler = config.sampler
-    data, _ = open_trajectories(config.trajectories, config, sampler.steps)
+    data, saved_levels = open_trajectories(config.trajectories, config, sampler.steps)
+    if saved_levels[-1]:
+        raise ValueError(f"{config.trajectories} stops short of the clean video: make whole ones")
     run = Training(config, cluster, "initialisation")
     check_memory(run, training_memory(run, config, run.micro_batch, [data], [run.architecture]))
-    run.check_text(data, run.architecture)
+    run.prepare([data])
     student = run.student()
     levels = torch.tensor(sampler.levels, device=run.device)
 
@@ -38,4 +40,4 @@ def init(config: InitConfig, cluster: Cluster) -> None:
         network = velocity(student.model, run.text(rows), block_causal(sampler))
         yield "regression", ode_regression(network, states, levels[steps], saved[:, -1]), 1
 
-    run.train([Objective(student, losses)], data)
+    run.train(Objective(student, losses))

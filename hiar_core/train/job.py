@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..checkpoints import Checkpoint, read_checkpoint
-from ..checkpoints.presets import WAN_NEGATIVE_PROMPT
+from ..checkpoints import Card, read_checkpoint
+from ..checkpoints.presets import CARDS, WAN_NEGATIVE_PROMPT
 from ..codec import TextEncoder
 from ..devices import default_dtype
 from ..parts import load_codec, load_text_encoder
@@ -20,6 +20,7 @@ from .data import Rows
 from .store import Row, Store
 
 TEXTS_KEPT = 256
+WAN_14B = Architecture(dim=5120, ffn_dim=13824, layers=40)
 
 
 class Job:
@@ -49,19 +50,21 @@ class Job:
         device = "cpu" if self.config.text_on_cpu else self.device
         return load_text_encoder(self.config.text_encoder, device)
 
-    def release(self) -> None:
-        """Free the text encoder and the VAE until they are needed again."""
-        for name in ("codec", "_encoder"):
-            vars(self).pop(name, None)
+    def free_text_encoder(self) -> None:
+        vars(self).pop("_encoder", None)
 
-    def checkpoint(self, name: str) -> Checkpoint:
-        """A model's file, checked against the config, with its weights still on disk."""
-        checkpoint = read_checkpoint(name)
+    def describe(self, name: str) -> tuple[Architecture, Card]:
+        """A model, checked against the config. A released one is known without its download."""
+        if name in CARDS:
+            architecture, card = WAN_14B if name == "wan-14b" else Architecture(), CARDS[name]
+        else:
+            checkpoint = read_checkpoint(name)
+            architecture, card = checkpoint.architecture, checkpoint.card
         for key in ("vae", "text_encoder"):
-            own, asked = getattr(checkpoint.card, key), getattr(self.config, key)
+            own, asked = getattr(card, key), getattr(self.config, key)
             if own != asked and asked in ("wan", "umt5", "demo"):
                 raise ValueError(f"{name} works with the {key} {own}: set {key}: {own}")
-        return checkpoint
+        return architecture, card
 
     def encoded(self, prompts: Sequence[str]) -> list[Tensor]:
         """Each as [tokens, width], without the zero rows past its end."""
@@ -70,8 +73,7 @@ class Job:
                 used = text.any(1).nonzero()
                 self._texts[prompt] = text[: int(used.max()) + 1 if len(used) else 1].clone()
         texts = [self._texts[prompt] for prompt in prompts]
-        for prompt in list(self._texts)[:-TEXTS_KEPT]:
-            del self._texts[prompt]
+        self._texts = dict(list(self._texts.items())[-TEXTS_KEPT:])
         return texts
 
     def texts(self, rows: Sequence[Row]) -> list[Tensor]:

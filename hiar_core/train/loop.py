@@ -10,20 +10,20 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from ..checkpoints import Card, save_lora, save_model
+from ..checkpoints import Card, read_checkpoint, save_lora, save_model
 from ..checkpoints.card import Role
 from ..checkpoints.quantisation import dequantised
+from ..wan.transformer import Architecture, WanTransformer
 from .cluster import Cluster, whole
 from .config import TrainConfig
-from .data import Rows
+from .data import Rows, is_encoded
 from .draws import Draws
 from .job import Job
 from .learner import Learner
 from .monitor import Journal, Samples
 from .networks import adapter_pairs, build, fresh_weights
-from .resume import MODEL, Checkpoints
+from .resume import MODEL, SNAPSHOTS, Checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -49,17 +49,19 @@ class Training(Job):
         if config.batch % cluster.size:
             raise ValueError(f"batch {config.batch} must be a multiple of the {cluster.size} ranks")
         if (config.model is None) == (config.architecture is None):
-            raise ValueError("give either `model`, to start from, or `architecture`, not both")
+            raise ValueError(
+                "give one of --model, to start from, and `architecture`, for a new one"
+            )
         if config.lora_rank and config.model is None:
             raise ValueError("lora_rank needs a `model` to adapt")
         self.micro_batch = min(config.micro_batch, config.batch // cluster.size)
         self._checkpoints = Checkpoints(config, cluster)
-        self._start = self.checkpoint(config.model) if config.model else None
-        card = Card("", vae=config.vae, text_encoder=config.text_encoder)
-        if self._start:
-            self.architecture, card = self._start.architecture, self._start.card
+        self._samples: Samples | None = None
+        if config.model:
+            self.architecture, card = self.describe(config.model)
         elif config.architecture:
             self.architecture = config.architecture
+            card = Card("", vae=config.vae, text_encoder=config.text_encoder)
         self._card = replace(
             card,
             name="custom",
@@ -69,24 +71,37 @@ class Training(Job):
             negative_prompt=self.negative_prompt,
         )
 
+    def prepare(self, sources: Sequence[Rows], *others: Architecture) -> None:
+        """Do all that needs the text encoder before the networks take its place, if they can.
+
+        The first source gives the default sample prompts.
+        """
+        for rows in sources:
+            self.check_text(rows, self.architecture, *others)
+        if self.config.monitor.every:
+            self._samples = Samples(self, self.config, sources[0])
+        if is_encoded(*sources):
+            self.free_text_encoder()
+
+    def network(self, name: str, *, trained: bool) -> WanTransformer:
+        checkpoint = read_checkpoint(name)
+        log.info("Loading %s", checkpoint.describe())
+        tensors = dequantised(checkpoint.tensors)
+        return build(self, self.config, checkpoint.architecture, tensors, trained=trained)
+
     def student(self) -> Learner:
         config = self.config
-        if self._start:
-            log.info("Starting from %s", self._start.describe())
-        tensors = (
-            dequantised(self._start.tensors)
-            if self._start
-            else fresh_weights(self.architecture, config.seed)
-        )
-        model = build(self.architecture, tensors, config, self.cluster, self.dtype, trained=True)
+        if config.model:
+            model = self.network(config.model, trained=True)
+        else:
+            tensors = fresh_weights(self.architecture, config.seed)
+            model = build(self, config, self.architecture, tensors, trained=True)
         return Learner("student", model, config.optimizer, config.ema, config.ema_start)
 
-    def train(self, objectives: Sequence[Objective], data: Rows) -> None:
-        """The first objective is the student's. `data` gives the default sample prompts."""
+    def train(self, *objectives: Objective) -> None:
+        """The first objective is the student's."""
         config, checkpoints = self.config, self._checkpoints
         learners = [objective.learner for objective in objectives]
-        samples = Samples(self, config, data) if config.monitor.every else None
-        self.release()
         if checkpoints.step:
             log.info("Resuming %s from step %d", config.out, checkpoints.step)
             checkpoints.load(learners)
@@ -94,32 +109,31 @@ class Training(Job):
             stops = stack.enter_context(_stop_requests())
             if config.compile:
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=GRAPHS))
-            leads, first, shown = self.cluster.leads, checkpoints.step, {}
-            journal = stack.enter_context(closing(Journal(config.out, first))) if leads else None
-            bar = stack.enter_context(tqdm(initial=first, total=config.steps, disable=not leads))
+            leads, first = self.cluster.leads, checkpoints.step
+            journal = stack.enter_context(closing(Journal(config.out, first, config.steps, leads)))
             for step in range(first + 1, config.steps + 1):
                 values = {}
                 for objective in objectives:
                     if (step - 1) % objective.every == 0:
                         values |= self._learn(objective, step - 1)
+                if self._samples and _due(step, config.monitor.every):
+                    values |= self._samples.take(learners[0].model, step)
+                journal.write(step, values)
                 stop = bool(self.cluster.mean(torch.tensor(float(len(stops)), device=self.device)))
-                if _due(step, config.snapshot_every):
-                    self._export(learners[0], config.out / "snapshots" / f"{step:06}.safetensors")
-                if journal:
-                    journal.write(step, values)
-                if stop or step == config.steps or _due(step, config.save_every):
-                    checkpoints.save(step, learners)
-                if stop:
+                self._keep(step, learners, stop)
+                if stop and step < config.steps:
                     raise InterruptedError(f"stopped and saved at step {step}: run again to resume")
-                if samples and _due(step, config.monitor.every):
-                    measured = samples.take(learners[0].model, step)
-                    if journal:
-                        journal.write(step, measured)
-                shown |= {name[5:]: x for name, x in values.items() if name.startswith("loss/")}
-                bar.set_postfix(shown, refresh=False)
-                bar.update()
         self._export(learners[0], config.out / MODEL)
         log.info("Wrote %s", config.out / MODEL)
+
+    def _keep(self, step: int, learners: Sequence[Learner], stop: bool) -> None:
+        config, snapshot = self.config, _due(step, self.config.snapshot_every)
+        # A folder with models and no checkpoint would be taken for someone else's.
+        unclaimed = snapshot and not self._checkpoints.step
+        if stop or unclaimed or step == config.steps or _due(step, config.save_every):
+            self._checkpoints.save(step, learners)
+        if snapshot:
+            self._export(learners[0], config.out / SNAPSHOTS / f"{step:06}.safetensors")
 
     def _learn(self, objective: Objective, step: int) -> dict[str, float]:
         """One update, from this rank's share of the batch."""
@@ -154,7 +168,7 @@ class Training(Job):
             alpha, card = config.lora_alpha or config.lora_rank, replace(self._card, base=base)
             save_lora(path, adapter_pairs(weights), alpha, card, overwrite=True)
         elif self.cluster.leads:
-            save_model(path, weights, self.architecture, self._card, overwrite=True)
+            save_model(path, weights, learner.model.architecture, self._card, overwrite=True)
 
 
 def _due(step: int, every: int) -> bool:

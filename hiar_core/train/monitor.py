@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
 from ..config import SamplerConfig
+from ..metrics import measure
 from ..sampler import sample
 from ..video import VideoWriter
 from ..wan.transformer import WanTransformer
@@ -21,31 +23,50 @@ DEFAULT_PROMPTS = 2
 
 
 class Journal:
-    """OUT/log.jsonl and OUT/tensorboard. Both drop what came after the step resumed from."""
+    """The first rank's progress bar, OUT/log.jsonl and OUT/tensorboard.
 
-    def __init__(self, out: Path, step: int) -> None:
-        self._path = out / "log.jsonl"
+    The files drop what came after the step that the run resumes from.
+    """
+
+    def __init__(self, out: Path, step: int, steps: int, leads: bool) -> None:
+        self._path, self._leads = out / "log.jsonl", leads
+        if not leads:
+            return
         self._curves = SummaryWriter(str(out / "tensorboard"), purge_step=step + 1)
         if self._path.exists():
             lines = self._path.read_text().splitlines(keepends=True)
             whole = (line for line in lines if line.endswith("\n"))
-            self._path.write_text("".join(x for x in whole if json.loads(x)["step"] <= step))
+            self._path.write_text("".join(x for x in whole if json.loads(x).get("step", 0) <= step))
+        self._bar = tqdm(initial=step, total=steps, unit="step")
+        self._losses: dict[str, float] = {}
 
     def write(self, step: int, values: dict[str, float]) -> None:
+        if not self._leads:
+            return
         for name, value in values.items():
             self._curves.add_scalar(name, value, step)
+            if name.startswith("loss/"):
+                self._losses[name.removeprefix("loss/")] = value
         with self._path.open("a") as file:
             print(json.dumps({"step": step, **values}), file=file)
+        self._bar.set_postfix(self._losses, refresh=False)
+        self._bar.update()
 
     def close(self) -> None:
-        self._curves.close()
+        if self._leads:
+            self._bar.close()
+            self._curves.close()
 
 
 class Samples:
     """The same prompts and noise each time, under causal and under bidirectional attention."""
 
     def __init__(self, job: Job, config: TrainConfig, data: Rows) -> None:
+        if config.frames == 1:
+            raise ValueError("a sample of one frame has no motion: set --monitor.every 0")
         self._job, self._config = job, config
+        if job.cluster.leads:  # now, so that a missing VAE does not end the run later
+            self._codec = job.codec
         rows = [Row(prompt) for prompt in config.monitor.prompts]
         rows = rows or [data[number] for number in range(min(len(data), DEFAULT_PROMPTS))]
         self._texts = [job.text([row]) for row in rows]
@@ -75,16 +96,12 @@ class Samples:
                 config=settings,
                 seed=self._config.seed + number,
                 negative=self._negative,
-                order="step_first",
-                offload=False,
             )
             for number, text in enumerate(self._texts)
         ]
 
     def _measure(self, latents: Tensor, path: Path) -> tuple[float, float]:
-        from ..metrics import measure
-
-        frames = self._job.codec.decoding()(latents)[0]
+        frames = self._codec.decoding()(latents)[0]
         with VideoWriter(path, *self._config.size, overwrite=True) as writer:
             writer.write(frames)
         report = measure(iter(frames))

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..flow import keyed_generator
+from ..wan.attention import Kernel, choose_kernel
 from ..wan.layer import EAGER, Halves, Layer
 from ..wan.transformer import Architecture, Attend, WanTransformer, full_attention
-from .cluster import Cluster
 from .config import TrainConfig
+from .job import Job
 from .losses import Velocity
 
 ADAPTED = r"blocks\.\d+\.((self|cross)_attn\.[qkvo]|ffn\.[02])"
@@ -30,18 +31,18 @@ def fresh_weights(architecture: Architecture, seed: int) -> dict[str, Tensor]:
 
 
 def build(
+    job: Job,
+    config: TrainConfig,
     architecture: Architecture,
     tensors: Mapping[str, Tensor],
-    config: TrainConfig,
-    cluster: Cluster,
-    dtype: torch.dtype,
     *,
     trained: bool,
 ) -> WanTransformer:
-    """Frozen weights are kept in `dtype`, and are `tensors` themselves where those already fit.
+    """Frozen weights are in the compute dtype, and are `tensors` themselves where those already fit.
 
     Weights reach the device a layer at a time, so a sharded model is never whole on any rank.
     """
+    cluster, dtype = job.cluster, job.dtype
     with torch.device("meta"):
         model = WanTransformer(architecture)
     model.load_state_dict(tensors, assign=True)
@@ -106,6 +107,11 @@ def _shard(unit: nn.Module, mesh: Any, dtype: torch.dtype) -> None:
     # Inputs are left alone: the timesteps and the rotation table must stay float32.
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+
+
+def fastest_kernel(model: WanTransformer) -> Kernel:
+    """For passes without gradient. The rest keep SDPA's own choice, which has a backward pass."""
+    return choose_kernel("auto", model.device, model.dtype, model.architecture.head_dim)
 
 
 def velocity(model: WanTransformer, text: Tensor, attend: Attend = full_attention) -> Velocity:

@@ -21,6 +21,7 @@ from .store import differences, read_versioned
 
 VERSION = 1
 MODEL = "model.safetensors"
+SNAPSHOTS = "snapshots"
 FREE = {
     *("out", "steps", "device", "precision", "text_on_cpu", "check_memory", "micro_batch"),
     *("activation_checkpointing", "compile", "sharding", "save_every", "keep", "snapshot_every"),
@@ -48,10 +49,8 @@ class Checkpoints:
                 )
             if self.step > config.steps:
                 raise ValueError(f"{config.out} is already at step {self.step}: raise --steps")
-        elif (config.out / MODEL).exists():
-            raise ValueError(
-                f"{config.out / MODEL} exists, with no checkpoint: choose another --out"
-            )
+        elif models := [*config.out.glob(MODEL), *config.out.glob(f"{SNAPSHOTS}/*")]:
+            raise ValueError(f"{models[0]} exists, with no checkpoint: choose another --out")
 
     def _steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())

@@ -105,7 +105,7 @@ def fill(
     cluster.wait()  # so that all ranks share out the same list
     work = {shard: range(len(store))[shard * size : (shard + 1) * size] for shard in shards}
     total = sum(map(len, work.values()))
-    with tqdm(total=total, desc=index["kind"], disable=not (cluster.leads and total)) as bar:
+    with tqdm(total=total, desc=index["kind"], disable=not cluster.leads, delay=1) as bar:
         for shard, numbers in work.items():
             rows = []
             for start in range(0, len(numbers), at_once):

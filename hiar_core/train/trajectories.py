@@ -1,7 +1,7 @@
 """`trajectories`: the teacher's ODE solutions, kept at the student's own levels."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from ..denoiser import Denoiser
 from ..flow import seeded_noise
 from ..geometry import CHANNELS
 from ..stage import Stage
-from ..wan.attention import choose_kernel
 from ..wan.transformer import WanTransformer
 from .budget import check_memory, solving_memory
 from .cluster import Cluster
@@ -23,6 +22,7 @@ from .config import Solver, TrajectoriesConfig
 from .data import Rows, open_prompts, saved_steps
 from .encode import prompts_fingerprint
 from .job import Job
+from .networks import fastest_kernel
 from .store import Row, Store, fill
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def solve(
     saves: list[int],
 ) -> Tensor:
     """The states [B, saves, 16, F, h, w] after each of `saves` steps from `noise`."""
-    kernel = choose_kernel("auto", teacher.device, teacher.dtype, teacher.architecture.head_dim)
+    kernel = fastest_kernel(teacher)
     denoiser = Denoiser(teacher, kernel=kernel, guidance=config.guidance, negative=negative)
     states = {0: noise}
 
@@ -56,28 +56,36 @@ def solve(
         if step + 1 in saves:
             states[step + 1] = block.latents.cpu()
 
-    whole = replace(config, block_frames=noise.shape[2], window_frames=noise.shape[2])
-    # Euler steps draw no noise.
-    Stage(denoiser, whole, range(config.steps), seeded_noise(0), None, on_step=keep)(
-        Block(0, noise, text)
-    )
+    # Euler steps draw no noise, and a clip of one block needs no cache.
+    stage = Stage(denoiser, config, range(saves[-1]), seeded_noise(0), None, on_step=keep)
+    stage(Block(0, noise, text))
     return torch.stack([states[step] for step in saves], 1)
 
 
 def make_trajectories(
-    job: Job, folder: Path, teacher: str, solver: Solver, prompts: Rows, count: int, at_once: int
+    job: Job,
+    folder: Path,
+    teacher: str,
+    solver: Solver,
+    prompts: Rows,
+    count: int,
+    at_once: int,
+    steps: int | None = None,
 ) -> Store:
-    """Beyond one for each prompt, the prompts repeat with new noise."""
+    """Beyond one for each prompt, the prompts repeat with new noise.
+
+    With `steps`, the solver stops once it has covered that many of the student's.
+    """
     config, settings = job.config, solver.sampler()
-    saves = saved_steps(settings, config.sampler)
-    checkpoint = job.checkpoint(teacher)
+    saves = saved_steps(settings, config.sampler)[: steps and steps + 1]
+    architecture, _ = job.describe(teacher)
+    check_memory(job, solving_memory(job, architecture, settings, at_once, prompts))
     negative = cache(lambda: job.negative(prompts))
 
     @cache
     def model() -> WanTransformer:
-        check_memory(job, solving_memory(job, checkpoint.architecture, settings, at_once, prompts))
-        job.check_text(prompts, checkpoint.architecture)
-        return load_model(checkpoint, job.device, job.dtype)
+        job.check_text(prompts, architecture)
+        return load_model(teacher, job.device, job.dtype)
 
     def make(numbers: range) -> list[Row]:
         network, rows = model(), [prompts[number % len(prompts)] for number in numbers]
