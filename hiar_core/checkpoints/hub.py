@@ -95,6 +95,7 @@ def _fetch(source: Source) -> Path:
 def _download(repo: str, files: list[str]) -> list[Path]:
     """Files that are in the cache cost no request."""
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
     paths = {file: hub.try_to_load_from_cache(repo, file) for file in files}
     missing = [file for file, path in paths.items() if not isinstance(path, str)]
@@ -108,7 +109,7 @@ def _download(repo: str, files: list[str]) -> list[Path]:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise OSError(
             f"could not download {file} from {repo}: {cause}\nCheck the connection and the free "
-            f"space in {hub.constants.HF_HUB_CACHE}, then run again: finished files are kept. Or "
+            f"space in {constants.HF_HUB_CACHE}, then run again: finished files are kept. Or "
             f"fetch {hub.hf_hub_url(repo, file)} yourself and give its path."
         ) from error
     return [Path(str(path)) for path in paths.values()]

@@ -37,7 +37,7 @@ _FROM_DIFFUSERS = {
 }
 _KINDS = {
     "LoRA": r"lora[._](down|up|A|B)\b",
-    "transformer": r"blocks\.\d+\.(self_attn\.norm_q|attn1\.norm_q|modulation|scale_shift_table)",
+    "transformer": r"\bblocks\.\d+\.(self_attn\.norm_q|attn1\.norm_q|modulation|scale_shift_table)",
     "text encoder": r"^(shared|token_embedding)\.weight|encoder\.block\.\d|text_model\.",
     "VAE": r"^(vae\.)?(decoder|encoder)\.",
 }
@@ -102,7 +102,10 @@ def transformer_path(path: Path) -> Path:
 def stored_config(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     """ComfyUI's settings from the header, or those of a Wan or diffusers folder."""
     if "config" in metadata:
-        return json_object(metadata["config"]).get("transformer") or {}
+        config = json_object(metadata["config"]).get("transformer", {})
+        if not isinstance(config, dict):
+            raise ValueError("the transformer entry of its config is not an object")
+        return config
     beside = (path if path.is_dir() else path.parent) / "config.json"
     if (path.is_dir() or path.name.startswith("diffusion_pytorch_model")) and beside.is_file():
         return read_json(beside)
@@ -128,9 +131,10 @@ def architecture_of(weights: Mapping[str, Tensor], config: Mapping[str, Any]) ->
         raise ValueError(f"it is {variant} model; only Wan2.1 text-to-video models run here")
     usual, dim = Architecture(), side("patch_embedding.weight", 0)
     head_dim = count("attention_head_dim", usual.head_dim)
+    heads = count("num_heads", max(1, dim // head_dim))
     if "num_heads" in config:
-        head_dim = dim // count("num_heads", 1)
-    if not head_dim or dim % head_dim or head_dim % 2:
+        head_dim = dim // heads
+    if not dim or heads * head_dim != dim or head_dim % 2:
         raise ValueError(f"its width, {dim}, does not divide into heads of {head_dim}")
     layers = len({name.split(".")[1] for name in weights if name.startswith("blocks.")})
     if count("num_layers", max(layers, 1)) != layers:

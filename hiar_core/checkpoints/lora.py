@@ -96,6 +96,8 @@ def fit_lora(
         _check_fit(f"{module}.weight", (len(up), down.shape[1]), weights, flat=True)
         rank = len(down)
         scale = float(parts["alpha"]) / rank if "alpha" in parts else _scale(config, spelt, rank)
+        if f"{module}.weight" in lora.factors:
+            raise ValueError(f"it changes {module} twice, under different names")
         lora.factors[f"{module}.weight"] = down, up, scale
     return lora
 

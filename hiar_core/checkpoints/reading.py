@@ -24,6 +24,7 @@ _AGAIN = "Download it again"
 _IMPOSTORS = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the weights. Run `git lfs pull`",
     b"<": "it is a web page, not the weights. Download from the file's own link (/resolve/)",
+    b"\x80": "it is a bare pickle, so loading it could run code. Ask its author for safetensors",
     b"GGUF": "GGUF files are not supported. Use the safetensors or .pt version",
 }
 
@@ -121,8 +122,8 @@ def _read_file(path: Path) -> Contents:
     with naming(path):
         if start[7:9] == b"\0{":
             return _read_safetensors(path)
-        if start.startswith((b"PK", b"\x80")):
-            return _unpack(_read_pickle(path, mapped=start.startswith(b"PK")))
+        if start.startswith(b"PK"):
+            return _unpack(_read_pickle(path))
         for magic, message in _IMPOSTORS.items():
             if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(magic):
                 raise ValueError(message)
@@ -141,9 +142,9 @@ def _read_safetensors(path: Path) -> Contents:
     return Contents(with_layer_formats(tensors, layers), metadata)
 
 
-def _read_pickle(path: Path, mapped: bool) -> object:
+def _read_pickle(path: Path) -> object:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # a damaged pickle can fail in any way
         if "allocate memory" in str(error):
             raise MemoryError(f"too little memory to map {path}") from error
