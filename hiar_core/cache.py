@@ -9,7 +9,7 @@ from torch import Tensor
 from .config import SamplerConfig
 from .rings import Rings
 from .wan.attention import SDPA, Kernel, attention
-from .wan.transformer import Attend
+from .wan.transformer import Attend, full_attention
 
 
 class Cache(Protocol):
@@ -43,7 +43,7 @@ def block_causal(config: SamplerConfig) -> Attend:
                 else x[:, end - len(sinks) - len(recent) : end]
                 for x in (k, v)
             )
-            outputs.append(attention(*(x.flatten(1, 2) for x in (q[:, start:end], keys, values))))
+            outputs.append(full_attention(layer, q[:, start:end], keys, values))
         return torch.cat(outputs, 1)
 
     return attend
@@ -75,7 +75,7 @@ class RingCache:
     def open(self, start: int, frames: int) -> Attend:
         stored, size = len(self._held), self._config.block_frames
         writes = [self._place(start, range(f, f + size)) for f in range(0, frames, size)]
-        written = [slots for write in writes for _, slots in write.runs]
+        written = [slot for slot, frame in enumerate(self._held) if frame >= start]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             skipped = k.shape[1] - q.shape[1]

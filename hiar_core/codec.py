@@ -1,7 +1,7 @@
 """What the sampler, the nodes and the trainer need of a VAE and of a text encoder."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -33,6 +33,7 @@ class Decoder(Protocol):
         """For latents of this height and width."""
 
 
+@runtime_checkable
 class Codec(Decoder, Protocol):
     def encoding(self) -> Encode:
         """Start a stream."""

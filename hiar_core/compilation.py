@@ -1,10 +1,13 @@
 """Compiled layer halves, checked against eager ones before a run relies on them."""
 
 import logging
-from collections.abc import Iterable
+from importlib.util import find_spec
 
 import torch
 
+from .devices import matmul_rate
+from .geometry import PATCH
+from .memory import Workload
 from .wan.layer import EAGER, Halves, Text
 from .wan.rope import rotation_table
 from .wan.transformer import WanTransformer
@@ -14,26 +17,42 @@ log = logging.getLogger(__name__)
 TOLERANCE = 0.05  # far above bfloat16 or FP8 rounding, far below a wrong kernel
 # Every size, device and pass width is a graph of its own, and a host lives through many.
 RECOMPILE_LIMIT = 256
+COMPILE_SECONDS = 25  # the transformer and the decoder, between a cold and a warm cache
+GPU_SAVING = 0.2  # the share of an eager run that goes on moving activations about
+
+
+def compiling_pays(work: Workload, device: torch.device, videos: int = 1) -> bool:
+    """Whether the time saved would exceed the time to compile. On a CPU little is saved."""
+    if device.type != "cuda" or find_spec("triton") is None:
+        return False
+    if work.blocks is None:
+        return True
+    flops = (
+        videos * work.blocks * work.passes * work.pass_flops(work.slots or work.config.block_frames)
+    )
+    return GPU_SAVING * flops / matmul_rate(device, work.dtype) > COMPILE_SECONDS
 
 
 @torch.no_grad()
-def compiled_halves(
-    model: WanTransformer, batch: int, widths: Iterable[int], rows: int, columns: int
-) -> Halves:
-    """Halves warmed up for passes of each width in latent frames, or eager ones with a warning.
+def compiled_halves(model: WanTransformer, work: Workload) -> Halves:
+    """Halves that are warmed up for every pass of `work`, or eager ones with a warning.
 
     All layers share the graphs, because weights are their inputs. Warming up here keeps
     compilation, which holds one process-wide lock, out of a pipeline's threads.
     """
     architecture, generator = model.architecture, torch.Generator().manual_seed(0)
 
+    batch, rows, columns = work.model_batch, work.shape[1] // PATCH, work.shape[2] // PATCH
+
     def draw(*shape: int) -> torch.Tensor:
         values = torch.randn(*shape, architecture.dim, generator=generator, device="cpu")
         return values.to(model.device, model.dtype)
 
     try:
-        halves = Halves(*(torch.compile(f, dynamic=False) for f in (EAGER.before, EAGER.after)))
-        for frames in widths:
+        halves = Halves(
+            torch.compile(EAGER.before, dynamic=False), torch.compile(EAGER.after, dynamic=False)
+        )
+        for frames in {work.config.block_frames, work.widest_pass}:
             x, time = draw(batch, frames, rows * columns), draw(1, frames, 1, 6) / 4
             text = draw(batch, architecture.text_len)
             rotation = rotation_table(range(frames), rows, columns, architecture.head_dim, x.device)

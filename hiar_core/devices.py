@@ -24,6 +24,12 @@ def find_device(name: Device | None = None) -> torch.device:
     raise ValueError(f"no device {str(name)!r}: this machine has {', '.join(map(str, present))}")
 
 
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type
+
+
 def default_dtype(device: torch.device) -> torch.dtype:
     """bfloat16, which the models were trained in, wherever the hardware computes in it."""
     if device.type == "cuda":

@@ -1,6 +1,7 @@
 """Conversions between seconds, video frames, pixels and latents, and the limits on each."""
 
 import math
+import re
 
 FPS = 16
 CHANNELS = 16
@@ -45,3 +46,13 @@ def latent_size(width: int, height: int) -> tuple[int, int]:
             f"got {width}x{height}, try {nearest}"
         )
     return height // SPACE_STRIDE, width // SPACE_STRIDE
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """The (width, height) in pixels of a text such as 832x480."""
+    match = re.fullmatch(r"\s*(\d+)\s*[xX×*]\s*(\d+)\s*", text)
+    if not match:
+        raise ValueError(f"a size is WIDTHxHEIGHT in pixels, such as 832x480; got {text!r}")
+    width, height = map(int, match.groups())
+    latent_size(width, height)
+    return width, height

@@ -58,6 +58,8 @@ class Workload:
                 raise ValueError(f"the length is over {MAX_SECONDS} s; give none for no end")
         if not 1 <= self.batch <= MAX_BATCH:
             raise ValueError(f"the batch must be 1 to {MAX_BATCH}; got {self.batch}")
+        if self.config.context == "input":  # its denoising passes are its commits
+            object.__setattr__(self, "fuse", False)
         if self.config.bidirectional:
             if length is None:
                 raise ValueError("a bidirectional model needs a length: it cannot run endlessly")
@@ -78,9 +80,19 @@ class Workload:
         return 0 if self.blocks == 1 else frames
 
     @property
+    def model_batch(self) -> int:
+        """Guidance doubles it."""
+        return self.batch * (1 if self.config.guidance == 1 else 2)
+
+    @property
+    def widest_pass(self) -> int:
+        """In latent frames."""
+        return self.config.block_frames * (2 if self.fuse and self.slots else 1)
+
+    @property
     def _row_bytes(self) -> int:
         """One channel of one token, over the batch."""
-        return self.batch * (1 if self.config.guidance == 1 else 2) * self.dtype.itemsize
+        return self.model_batch * self.dtype.itemsize
 
     @property
     def _frame_tokens(self) -> int:
@@ -102,9 +114,22 @@ class Workload:
     def pass_bytes(self) -> int:
         """Activations at their peak, which is in the feed-forward network."""
         a = self.architecture
-        fused = self.fuse and self.slots
-        tokens = self.config.block_frames * (2 if fused else 1) * self._frame_tokens
+        tokens = self.widest_pass * self._frame_tokens
         return tokens * (2 * a.ffn_dim + 6 * a.dim) * self._row_bytes
+
+    def pass_flops(self, key_frames: int) -> int:
+        """The matmul and attention work of one block's pass over this many frames of keys."""
+        a, tokens = self.architecture, self.config.block_frames * self._frame_tokens
+        keys = key_frames * self._frame_tokens + a.text_len
+        per_token = 2 * a.dim * (6 * a.dim + 2 * a.ffn_dim + 2 * keys)
+        return a.layers * tokens * per_token * self.model_batch
+
+    @property
+    def passes(self) -> int:
+        """Denoising passes and commits for one block."""
+        config = self.config
+        commits = 0 if config.context == "input" or not self.slots else len(config.stages)
+        return config.steps + commits
 
     @property
     def block_bytes(self) -> int:
@@ -138,8 +163,9 @@ def estimate(
 ) -> Plan:
     """The memory for `stages` stages in `order` on one device."""
     caches = stages if order == "block_first" else 1
-    # Offloading takes two rings to ferry layers, and a third while a copy changes layout.
-    rings = caches * (work.architecture.layers - host_layers) + (3 if host_layers else 0)
+    rings = caches * (work.architecture.layers - host_layers) + (
+        2 if host_layers else 0
+    )  # the ferry's
     window_blocks = math.ceil(work.slots / work.config.block_frames)
     held = rings * work.ring_bytes + work.text_bytes + caches * window_blocks * work.block_bytes
     if decode_last:

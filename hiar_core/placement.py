@@ -8,7 +8,7 @@ import torch
 from . import memory
 from .codec import DecoderMemory
 from .config import Order, check_choice
-from .devices import free_memory, matmul_rate
+from .devices import device_name, free_memory, matmul_rate
 from .memory import Plan, Workload
 
 DECODER_COST = 1.1
@@ -27,8 +27,12 @@ class Share:
     stages: list[range]
     plan: Plan
 
+    @property
+    def steps(self) -> range:
+        return range(self.stages[0].start, self.stages[-1].stop)
+
     def __str__(self) -> str:
-        first, last = self.stages[0][0] + 1, self.stages[-1][-1] + 1
+        first, last = self.steps.start + 1, self.steps.stop
         steps = f"step {first}" if first == last else f"steps {first}-{last}"
         return f"{self.device}: {steps}, {self.plan}"
 
@@ -36,7 +40,7 @@ class Share:
 @dataclass(frozen=True)
 class Placement:
     shares: list[Share]
-    """In the order that blocks pass through them."""
+    """In the order that blocks pass through them. The device that decodes is never earlier."""
     decode_slot: int
 
     def __str__(self) -> str:
@@ -101,8 +105,8 @@ def place(
     decoders = [slot for slot in range(len(devices)) if free[slot] >= sum(work.decoder)] or [0]
     _, counts, decode_slot = min(map(deal, reversed(decoders)), key=lambda dealt: dealt[0])
     shares = []
-    for slot, count in enumerate(counts):
-        if count:
+    for slot in sorted(range(len(devices)), key=lambda slot: slot == decode_slot):
+        if count := counts[slot]:
             taken, stages = stages[:count], stages[count:]
             shares.append(Share(slot, devices[slot], taken, plan(slot, slot == decode_slot, count)))
     return Placement(shares, decode_slot)
@@ -137,7 +141,7 @@ def _check(work: Workload, order: Order, devices: int) -> None:
 
 
 def _speeds(devices: Sequence[torch.device], dtype: torch.dtype) -> list[float]:
-    kinds = [torch.cuda.get_device_name(d) if d.type == "cuda" else d.type for d in devices]
+    kinds = [device_name(device) for device in devices]
     if len(set(kinds)) == 1:
         return [1.0] * len(devices)
     rates = {

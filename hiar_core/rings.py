@@ -52,9 +52,7 @@ class Rings:
         self._rings: dict[int, Tensor] = {}
 
     @contextmanager
-    def visit(
-        self, layer: int, keys: Tensor, stored: int, written: list[slice]
-    ) -> Iterator[Tensor]:
+    def visit(self, layer: int, keys: Tensor, stored: int, written: list[int]) -> Iterator[Tensor]:
         """A layer's ring on the device. A pass visits every layer in order.
 
         Args:
@@ -69,8 +67,8 @@ class Rings:
             return
 
         def ends(layer: int) -> tuple[Tensor, Tensor]:
-            # Slot first, so that any run of slots is one piece of pinned memory: only then is
-            # the copy asynchronous.
+            # Slot first, and copied a slot at a time: each is then one piece of pinned memory,
+            # which an asynchronous copy needs, and the change of layout takes little room.
             on_device = self._ferry.ring(layer, keys, self._slots).movedim(2, 0)
             if layer not in self._rings:
                 self._rings[layer] = torch.empty(
@@ -80,12 +78,13 @@ class Rings:
 
         def fetch(layer: int) -> None:
             on_device, on_host = ends(layer)
-            on_device[:stored].copy_(on_host[:stored], non_blocking=keys.is_cuda)
+            for slot in range(stored):
+                on_device[slot].copy_(on_host[slot], non_blocking=keys.is_cuda)
 
         def store(layer: int) -> None:
             on_device, on_host = ends(layer)
-            for slots in written:
-                on_host[slots].copy_(on_device[slots], non_blocking=keys.is_cuda)
+            for slot in written:
+                on_host[slot].copy_(on_device[slot], non_blocking=keys.is_cuda)
 
         ring, last = self._ferry.ring(layer, keys, self._slots), self._host_layers - 1
         if layer == 0:

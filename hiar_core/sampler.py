@@ -15,9 +15,11 @@ from .flow import Noise, seeded_noise
 from .memory import Workload
 from .pipeline import Pipeline
 from .placement import Placement, free_after_weights, place
+from .ranks import relay
 from .run import Cell, Run
 from .timeline import Timeline
 from .wan.transformer import WanTransformer
+from .worker import Worker
 
 
 def stream(
@@ -38,6 +40,7 @@ def stream(
     attention: str = "auto",
     offload: bool | None = None,
     placement: Placement | None = None,
+    ranks: Sequence[int] | None = None,
     on_step: Callable[[Cell], None] | None = None,
 ) -> Generator[Tensor, None, None]:
     """Finished blocks in order: normalised float32 latents [B, 16, F, h, w] on the CPU.
@@ -62,6 +65,8 @@ def stream(
         attention: "auto", a kernel's name, or the lossy "8bit".
         offload: keep the cache in host memory. By default only what does not fit goes there.
         placement: from `place`, made beforehand, in place of `order` and `offload`.
+        ranks: with a placement, the torch.distributed rank in each of its slots. All of them make
+            the same call, and the one that decodes gets the blocks.
         on_step: told of each (block, step), from that device's thread. Raise to cancel.
     """
     models = [model] if isinstance(model, nn.Module) else list(model)
@@ -88,13 +93,26 @@ def stream(
         compile=compile,
         attention=attention,
     )
+    report = on_step or (lambda cell: None)
+    if ranks:
+        if placement is None:
+            raise ValueError("ranks need a placement that all of them share")
+        return relay(run, first, placement, ranks, report)
     loaded = [each.device for each in models]
     if placement is None:
         wanted = loaded if devices is None else [find_device(name) for name in devices]
         weights = sum(p.numel() * p.element_size() for p in first.parameters())
         free = free_after_weights(wanted, weights, loaded)
         placement = place(work, wanted, free, order=order, offload=offload)
-    return _finished_blocks(run, models, placement, on_step or (lambda cell: None))
+    pipeline = Pipeline()
+
+    def checked(cell: Cell) -> None:
+        pipeline.check()
+        report(cell)
+
+    pairs = zip(_placed(models, placement), placement.shares, strict=True)
+    workers = [Worker(run, model, share, checked) for model, share in pairs]
+    return _finished_blocks(run, workers, placement.decode_slot, pipeline)
 
 
 def sample(
@@ -111,27 +129,24 @@ def sample(
 
 
 def _finished_blocks(
-    run: Run, models: list[WanTransformer], placement: Placement, on_step: Callable[[Cell], None]
+    run: Run, workers: list[Worker], decode_slot: int, pipeline: Pipeline
 ) -> Generator[Tensor, None, None]:
-    shares = placement.shares
-    copies = {model.device: model for model in models}
-    with Pipeline() as pipeline:
-
-        def report(cell: Cell) -> None:
-            pipeline.check()
-            on_step(cell)
-
-        links = []
-        for share in shares:
-            if share.device not in copies:
-                copies[share.device] = _copy_to(models[0], share.device)
-            model = models[share.slot] if len(models) > 1 else copies[share.device]
-            links.append(run.link(model, share, report))
-        alone = len(shares) == 1 and shares[0].slot == placement.decode_slot
+    alone = [worker.share.slot for worker in workers] == [decode_slot]
+    with pipeline:
         blocks: Iterable[Block] = run.blocks()
-        for share, link in zip(shares, links, strict=True):
-            blocks = link(blocks) if alone else pipeline.add(link(blocks), share.device)
+        for worker in workers:
+            blocks = worker(blocks) if alone else pipeline.add(worker(blocks), worker.share.device)
         yield from map(run.trimmed, blocks)
+
+
+def _placed(models: list[WanTransformer], placement: Placement) -> list[WanTransformer]:
+    """The model of each share."""
+    if len(models) > 1:
+        return [models[share.slot] for share in placement.shares]
+    copies = {models[0].device: models[0]}
+    for device in {share.device for share in placement.shares} - set(copies):
+        copies[device] = _copy_to(models[0], device)
+    return [copies[share.device] for share in placement.shares]
 
 
 def _copy_to(model: WanTransformer, device: torch.device) -> WanTransformer:

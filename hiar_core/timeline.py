@@ -10,7 +10,7 @@ from .geometry import FPS, MAX_SECONDS, video_frames
 
 
 @dataclass(frozen=True)
-class Cue:
+class _Cue:
     frame: int
     """The first video frame that may follow this text."""
     text: Tensor
@@ -26,7 +26,7 @@ class Timeline:
     """
 
     def __init__(self, text: Tensor) -> None:
-        self._cues = [Cue(0, text, False)]
+        self._cues = [_Cue(0, text, False)]
         self._lock = threading.Lock()
         self._next_frame = 0
 
@@ -39,7 +39,7 @@ class Timeline:
         if not 0 <= seconds <= MAX_SECONDS:
             raise ValueError(f"a prompt's time must be 0 to {MAX_SECONDS} s; got {seconds}")
         with self._lock:
-            self._add(Cue(math.ceil(seconds * FPS), text, refresh))
+            self._add(_Cue(math.ceil(seconds * FPS), text, refresh))
         return self
 
     def change(self, text: Tensor, *, refresh: bool = True) -> float:
@@ -48,7 +48,7 @@ class Timeline:
         Returns the second at which the change takes effect.
         """
         with self._lock:
-            self._add(Cue(self._next_frame, text, refresh))
+            self._add(_Cue(self._next_frame, text, refresh))
             return self._next_frame / FPS
 
     def take(self, start: int, frames: int) -> tuple[Tensor, bool]:
@@ -58,5 +58,17 @@ class Timeline:
             cue = next(cue for cue in reversed(self._cues) if cue.frame <= video_frames(start))
         return cue.text, cue.refresh and cue.frame > video_frames(start - frames)
 
-    def _add(self, cue: Cue) -> None:
+    def seen_from(self, start: int) -> "Timeline":
+        """This timeline, for a run whose first latent frame is `start` of the whole video."""
+        return _Later(self, start)
+
+    def _add(self, cue: _Cue) -> None:
         self._cues = sorted([*self._cues, cue], key=lambda cue: cue.frame)
+
+
+class _Later(Timeline):
+    def __init__(self, whole: Timeline, start: int) -> None:
+        self._whole, self._start, self._cues = whole, start, whole._cues
+
+    def take(self, start: int, frames: int) -> tuple[Tensor, bool]:
+        return self._whole.take(self._start + start, frames)

@@ -1,0 +1,1 @@
+"""`hiar bench`: timings and counts on seeded weights."""

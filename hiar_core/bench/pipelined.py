@@ -1,0 +1,79 @@
+"""Several devices: how busy each step keeps its device, and the picture of it."""
+
+import time
+from typing import Any, NamedTuple
+
+from ..devices import synchronize
+from ..geometry import TIME_STRIDE
+from ..memory import Workload
+from ..placement import Placement
+from ..run import Cell
+from ..sampler import stream
+from ..wan.transformer import WanTransformer
+from .subjects import seeded_text
+
+CHART_COLUMNS = 96
+
+
+class Span(NamedTuple):
+    block: int
+    step: int
+    slot: int
+    began: float
+    ended: float
+
+
+def record(
+    model: WanTransformer, work: Workload, placement: Placement, **options: Any
+) -> list[Span]:
+    """The steps that this process takes in one run, in seconds from its start."""
+    spans: list[Span] = []
+
+    def on_step(cell: Cell) -> None:
+        if cell.began is not None:
+            synchronize(cell.estimate.device)
+            spans.append(Span(cell.block, cell.step, cell.slot, cell.began, time.perf_counter()))
+
+    text = seeded_text(model.architecture)
+    blocks = stream(model, text, shape=work.shape, placement=placement, on_step=on_step, **options)
+    start = time.perf_counter()
+    for _ in blocks:
+        pass
+    return [span._replace(began=span.began - start, ended=span.ended - start) for span in spans]
+
+
+def summary(work: Workload, alone: list[Span], together: list[Span]) -> dict[str, Any]:
+    one, many = (max(span.ended for span in spans) for spans in (alone, together))
+    blocks, used = work.blocks or 0, len({span.slot for span in together})
+    slots = {span.step: span.slot for span in together}
+    frames = blocks * work.config.block_frames * TIME_STRIDE
+    return {
+        "blocks": blocks,
+        "fps": frames / many,
+        "one_device_fps": frames / one,
+        "speedup": one / many,
+        "ideal_speedup": blocks * used / (blocks + used - 1),
+        "stages": [
+            {
+                "step": step,
+                "slot": slots[step],
+                "busy": sum(s.ended - s.began for s in together if s.step == step) / many,
+            }
+            for step in sorted(slots)
+        ],
+        "timeline": [span._asdict() for span in sorted(together)],
+    }
+
+
+def chart(result: dict[str, Any]) -> str:
+    """A row a step and time to the right; each mark is the last digit of the block being taken."""
+    total = max(span["ended"] for span in result["timeline"])
+    rows = []
+    for stage in result["stages"]:
+        marks = [" "] * CHART_COLUMNS
+        for span in (span for span in result["timeline"] if span["step"] == stage["step"]):
+            first, last = (round(span[end] / total * CHART_COLUMNS) for end in ("began", "ended"))
+            marks[first:last] = str(span["block"] % 10) * (last - first)
+        label = f"step {stage['step'] + 1}, device {stage['slot']}, {stage['busy']:4.0%} busy"
+        rows.append(f"{label} |{''.join(marks)}|")
+    return "\n".join([*rows, f"{'0':>{len(label) + 2}}{f'{total:.2f} s':>{CHART_COLUMNS}}"])

@@ -1,0 +1,166 @@
+"""One device: each way of running, timed from encoded text to decoded frames."""
+
+import math
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..codec import Decoder
+from ..devices import free_memory, synchronize
+from ..fp8 import quantise, why_no_fp8
+from ..geometry import TIME_STRIDE
+from ..memory import Workload
+from ..placement import place
+from ..run import Cell
+from ..sampler import stream
+from ..wan.attention import choose_kernel, present_kernels, works
+from ..wan.transformer import WanTransformer
+from .subjects import seeded_text
+
+TIMED_BLOCKS = 3
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    compile: bool = True
+    attention: str = "auto"
+    fuse: bool = True
+    offload: bool | None = None
+    tiny_decoder: bool = False
+    fp8: bool = False
+
+
+def variants(model: WanTransformer, compile: bool) -> Iterator[Variant]:
+    """Eager first, as the others' errors are against it, and FP8 last, as it changes the model."""
+    where = (model.device, model.dtype)
+    best = choose_kernel("auto", *where, model.architecture.head_dim)
+    yield Variant("eager", compile=False)
+    if compile:
+        yield Variant("compiled")
+    others = [Variant("unfused", fuse=False)] + [Variant("cache in host", offload=True)] * (
+        model.device.type == "cuda"
+    )
+    for kernel in present_kernels(*where):
+        if kernel != best and works(kernel, *where, model.architecture.head_dim):
+            name = f"attention {kernel.name}" + " (lossy)" * kernel.lossy
+            others.append(Variant(name, attention=kernel.name))
+    fp8 = why_no_fp8(*where) is None
+    if fp8:
+        others += [Variant("TAEHV (lossy)", tiny_decoder=True), Variant("FP8 (lossy)", fp8=True)]
+    others.append(Variant("fast mode (lossy)", attention="8bit", tiny_decoder=True, fp8=fp8))
+    yield from (replace(variant, compile=compile) for variant in others)
+
+
+def time_variants(
+    model: WanTransformer,
+    decoders: tuple[Decoder, Decoder],
+    work: Workload,
+    compile: bool,
+    trained: bool,
+) -> Iterator[dict[str, Any]]:
+    """A row for each variant. Two decoders can only be compared if their weights are `trained`."""
+    exact, quantised = None, False
+    for variant in variants(model, compile):
+        if variant.fp8 and not quantised:
+            quantise(model)
+            quantised = True
+        row, latents, frames = _time(model, decoders[variant.tiny_decoder], work, variant)
+        exact = exact or (latents, frames)
+        row["latent_error"] = float((latents - exact[0]).norm() / exact[0].norm())
+        error = float((frames.float() - exact[1]).square().mean())
+        comparable = error and (trained or not variant.tiny_decoder)
+        row["psnr_db"] = 10 * math.log10(255**2 / error) if comparable else None
+        yield row
+
+
+def _time(
+    model: WanTransformer, decoder: Decoder, work: Workload, variant: Variant
+) -> tuple[dict[str, Any], Tensor, Tensor]:
+    """The figures, the latents and the last block's frames. Times are for a full window."""
+    device, config, (_, *size) = model.device, work.config, work.shape
+    filling = math.ceil(config.window_frames / config.block_frames)
+    work = replace(
+        work,
+        shape=((filling + TIMED_BLOCKS) * config.block_frames, size[0], size[1]),
+        fuse=variant.fuse,
+        decoder=decoder.decoding_memory(1, *size),
+    )
+    placement = place(work, [device], [free_memory(device)], offload=variant.offload)
+    plan, text = placement.shares[0].plan, seeded_text(model.architecture)
+    options: dict[str, Any] = {
+        "compile": variant.compile,
+        "fuse": variant.fuse,
+        "attention": variant.attention,
+    }
+
+    def run(blocks: int) -> tuple[list[float], list[float], float, list[Tensor], Tensor]:
+        sampling, decoding, latents, first = [0.0] * blocks, [], [], 0.0
+
+        def on_step(cell: Cell) -> None:
+            synchronize(device)
+            sampling[cell.block] += time.perf_counter() - (cell.began or 0)
+
+        decode = decoder.decoding(compile=variant.compile)
+        shape = (blocks * config.block_frames, size[0], size[1])
+        finished = stream(
+            model, text, shape=shape, config=config, placement=placement, on_step=on_step, **options
+        )
+        began = time.perf_counter()
+        for block in finished:
+            before = time.perf_counter()
+            frames = decode(block)
+            decoding.append(time.perf_counter() - before)
+            first = first or time.perf_counter() - began
+            latents.append(block)
+        return sampling, decoding, first, latents, frames
+
+    run(2)  # compiles, and lets libraries pick their kernels
+    with _peak_memory(device) as memory:
+        sampling, decoding, first, latents, frames = run(filling + TIMED_BLOCKS)
+    block, decoded = (statistics.median(times[filling:]) for times in (sampling, decoding))
+    row = {
+        "variant": variant.name,
+        "pass_ms": 1000 * block / work.passes,
+        "block_ms": 1000 * block,
+        "decode_ms": 1000 * decoded,
+        "fps": config.block_frames * TIME_STRIDE / (block + decoded),
+        "first_frames_s": first,
+        "tflops": work.passes * work.pass_flops(config.window_frames) / block / 1e12,
+        "peak_gb": memory["peak"] / 1e9,
+        "planned_gb": (memory["before"] + plan.device_bytes) / 1e9,
+        "order": plan.order,
+    }
+    return row, torch.cat(latents, 2), frames
+
+
+@contextmanager
+def _peak_memory(device: torch.device) -> Iterator[dict[str, int]]:
+    """Bytes in use before and at most: the allocator's on CUDA, or else this process's, sampled."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        memory = {"before": torch.cuda.memory_allocated(device)}
+        yield memory
+        memory["peak"] = torch.cuda.max_memory_allocated(device)
+        return
+    import psutil
+
+    process, done = psutil.Process(), threading.Event()
+    memory = dict.fromkeys(("before", "peak"), process.memory_info().rss)
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            memory["peak"] = max(memory["peak"], process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield memory
+    finally:
+        done.set()

@@ -1,0 +1,93 @@
+"""The videos that a command asks for: their prompts, seeds and file names."""
+
+import itertools
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..geometry import frames_in, parse_size
+from ..prompt_files import Event, parse_timeline, read_prompts, read_text
+from .generate import Options
+
+SLUG_BYTES = 60
+NAME_BYTES = 249  # of the 255 that file systems allow, less the index and the suffix
+VBENCH_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: str
+    events: list[Event]
+    seed: int
+    path: Path
+
+
+def slug(prompt: str) -> str:
+    """Letters and digits of any script, so that the name is safe on every system."""
+    words = "-".join(re.findall(r"[^\W_]+", prompt.lower()))
+    return words.encode()[:SLUG_BYTES].decode(errors="ignore").strip("-") or "video"
+
+
+def plan_jobs(options: Options) -> list[Job]:
+    """Also checks all that can be checked before a model is fetched."""
+    if options.size:
+        parse_size(options.size)
+    if options.seconds is not None:
+        frames_in(options.seconds)
+    direction, output = options.direction, options.output
+    inputs = [path for path in (direction.image, direction.continue_from, direction.source) if path]
+    for path in inputs:
+        if not path.is_file():
+            raise FileNotFoundError(f"there is no file {path}")
+    events = []
+    if direction.timeline:
+        events = parse_timeline(read_text(direction.timeline), str(direction.timeline))
+    if options.prompts:
+        prompts = read_prompts(options.prompts)
+        names = _vbench_names(prompts) if options.vbench else _numbered_names(prompts)
+        folder = _writable(output or Path("output"))
+        return [
+            Job(prompt, events, options.seed + i, folder / name)
+            for i, (prompt, name) in enumerate(names)
+        ]
+    prompt = options.prompt.strip()
+    if not prompt and events[0].seconds:
+        raise ValueError(f"give a prompt, or start {direction.timeline} with a line at 0:00")
+    if output is None or output.is_dir() or not output.suffix:
+        folder, name = _writable(output or Path()), slug(prompt or events[0].text)
+        paths = (folder / f"{name}-{count:03}.mp4" for count in itertools.count(1))
+        return [Job(prompt, events, options.seed, next(p for p in paths if not p.exists()))]
+    if output.suffix.lower() != ".mp4":
+        raise ValueError(f"videos are written as MP4: name the output {output.with_suffix('.mp4')}")
+    _writable(output.parent)
+    if output.exists() and any(output.samefile(path) for path in inputs):
+        raise ValueError(f"{output} is also an input: choose another name for the output")
+    # Under torchrun the rank that writes may have made the file by now; it checks for itself.
+    if output.exists() and not options.overwrite and "RANK" not in os.environ:
+        raise FileExistsError(f"{output} exists: choose another name, or add --overwrite")
+    return [Job(prompt, events, options.seed, output)]
+
+
+def _numbered_names(prompts: list[str]) -> list[tuple[str, str]]:
+    return [(prompt, f"{i:04}-{slug(prompt)}.mp4") for i, prompt in enumerate(prompts, 1)]
+
+
+def _vbench_names(prompts: list[str]) -> list[tuple[str, str]]:
+    """VBench finds a video by its whole prompt, so a prompt that is no file name cannot be used."""
+    for prompt in prompts:
+        if re.search(r'[/\\<>:"|?*\x00-\x1f]', prompt) or len(prompt.encode()) > NAME_BYTES:
+            raise ValueError(f"--vbench names files by their prompt, which this cannot: {prompt!r}")
+    samples = itertools.product(dict.fromkeys(prompts), range(VBENCH_SAMPLES))
+    return [(prompt, f"{prompt}-{index}.mp4") for prompt, index in samples]
+
+
+def _writable(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise OSError(f"cannot write in the folder {folder}: {reason}") from error
+    return folder

@@ -1,0 +1,129 @@
+"""A command's options, settled against the checkpoint: all that its videos have in common."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoints import Checkpoint, read_checkpoint
+from ..config import SamplerConfig
+from ..devices import default_dtype
+from ..fp8 import why_no_fp8
+from ..geometry import FPS, frames_in, parse_size
+from ..video import read_frames
+from .generate import DEFAULT_SECONDS, Options
+from .jobs import Job
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DENOISE = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    options: Options
+    checkpoint: Checkpoint
+    config: SamplerConfig
+    size: tuple[int, int]
+    frames: int | None
+    """New video frames; None for an endless run."""
+    dtype: torch.dtype
+    vae: str
+    """For encoding what is given, and for decoding unless the fast mode brings its own."""
+    decoder: str
+    text_encoder: str
+    attention: str
+    fp8: bool
+
+    def record(self, job: Job) -> dict[str, Any]:
+        """What the MP4 says of how it was made. Files go by name: a path could name the user."""
+        direction, models = self.options.direction, self.options.models
+        inputs = {
+            "image": direction.image,
+            "continue": direction.continue_from,
+            "source": direction.source,
+        }
+        return {
+            "prompt": job.prompt,
+            "negative": direction.negative,
+            "timeline": [list(event) for event in job.events],
+            "replace": direction.replace,
+            "refresh": direction.refresh,
+            "seed": job.seed,
+            "size": list(self.size),
+            "frames": self.frames,
+            "model": Path(models.model).name,
+            "preset": self.checkpoint.card.name,
+            "loras": [[Path(path).name, strength] for path, strength in loras(self.options)],
+            "vae": Path(self.decoder).name,
+            "text_encoder": Path(self.text_encoder).name,
+            "sampler": asdict(self.config),
+            "overlap": direction.overlap,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "attention": self.attention,
+            "fp8": self.fp8,
+        } | {name: path.name for name, path in inputs.items() if path}
+
+
+def loras(options: Options) -> list[tuple[str, float]]:
+    models = options.models
+    return list(zip(models.lora, models.lora_strength or [1.0] * len(models.lora), strict=True))
+
+
+def count_frames(path: Path) -> int:
+    """At our frame rate, whatever the file's own."""
+    return sum(1 for _ in read_frames(path, (2, 2)))
+
+
+def settle(options: Options, devices: list[torch.device]) -> Recipe:
+    models, direction, speed = options.models, options.direction, options.speed
+    checkpoint = read_checkpoint(models.model, models.preset, loras(options))
+    changes = {name: value for name, value in asdict(options.sampling).items() if value is not None}
+    config = replace(checkpoint.sampler_settings(), **changes)
+    log.info("%s", checkpoint.describe())
+    if direction.negative and config.guidance == 1:
+        raise ValueError("--negative needs --guidance: distilled models sample without it")
+    card = checkpoint.card
+    size = parse_size(options.size) if options.size else card.size
+
+    frames = None if options.endless else frames_in(options.seconds or DEFAULT_SECONDS)
+    if direction.source:
+        config = config.with_denoise(
+            DEFAULT_DENOISE if direction.denoise is None else direction.denoise
+        )
+        available = count_frames(direction.source)
+        if options.seconds and frames and frames > available:
+            raise ValueError(
+                f"{direction.source} lasts only {available / FPS:g} s: ask for no more"
+            )
+        frames = frames if options.seconds else available
+
+    dtypes = {default_dtype(device) for device in devices}
+    dtype = getattr(torch, speed.dtype) if speed.dtype else _common(dtypes)
+    no_fp8 = next(filter(None, (why_no_fp8(device, dtype) for device in devices)), None)
+    if no_fp8 and speed.fp8:
+        raise ValueError(no_fp8)
+    if no_fp8 and speed.fast:
+        log.info("The fast mode goes without FP8. %s.", no_fp8)
+    vae = models.vae or card.vae
+    lossy_decoder = speed.fast and card.vae == "wan" and not direction.overlap
+    return Recipe(
+        options=options,
+        checkpoint=checkpoint,
+        config=config,
+        size=size,
+        frames=frames,
+        dtype=dtype,
+        vae=vae,
+        decoder=models.fast_vae if lossy_decoder else vae,
+        text_encoder=models.text_encoder or card.text_encoder,
+        attention="8bit" if speed.fast and speed.attention == "auto" else speed.attention,
+        fp8=speed.fp8 or (speed.fast and not no_fp8),
+    )
+
+
+def _common(dtypes: set[torch.dtype]) -> torch.dtype:
+    """A pipeline has one dtype, and a card that lacks bfloat16 decides it."""
+    return next(d for d in (torch.float16, torch.bfloat16, torch.float32) if d in dtypes)

@@ -1,0 +1,235 @@
+"""`hiar generate` at work: plan, encode, sample, decode and write."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from .. import render
+from ..checkpoints import load_model
+from ..codec import Codec, DecoderMemory, TextEncoder
+from ..compilation import compiling_pays
+from ..denoiser import PROMPTS_KEPT
+from ..fp8 import quantise
+from ..geometry import FPS, latent_frames, latent_size, video_frames
+from ..memory import Workload, parameter_count
+from ..parts import load_codec, load_text_encoder
+from ..progress import Progress
+from ..run import Cell
+from ..sampler import stream
+from ..video import VideoWriter, read_frames, read_image, read_settings
+from ..wan.attention import choose_kernel
+from ..wan.transformer import WanTransformer
+from .crew import Crew, assemble
+from .generate import Options
+from .jobs import Job
+from .prompting import encode_prompts, follow_keyboard
+from .recipe import Recipe, count_frames, settle
+
+log = logging.getLogger(__name__)
+
+
+def make_videos(options: Options, jobs: list[Job]) -> None:
+    with assemble(options.speed.devices, options.speed.backend) as crew:
+        if not crew.leads:
+            logging.getLogger(__name__.partition(".")[0]).setLevel(logging.WARNING)
+        recipe = settle(options, crew.devices)
+        mine = crew.split(jobs, len(recipe.config.stages))
+        try:
+            studio = Studio(recipe, crew, len(mine))
+            for job in studio.unfinished(list(mine)):
+                studio.make(job)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(
+                "The GPU ran out of memory, perhaps to another program. Close that, or try "
+                "--offload True or a smaller --size."
+            ) from error
+
+
+class Studio:
+    """Plans before any weights load, so that a run that cannot fit is refused at once."""
+
+    def __init__(self, recipe: Recipe, crew: Crew, videos: int) -> None:
+        self.recipe, self.crew, self.options = recipe, crew, recipe.options
+        speed, direction, config = self.options.speed, self.options.direction, recipe.config
+        architecture, size = recipe.checkpoint.architecture, latent_size(*recipe.size)
+        for device in crew.devices:
+            choose_kernel(recipe.attention, device, recipe.dtype, architecture.head_dim)
+        decoder = load_codec(recipe.decoder, "meta", recipe.dtype)
+        if direction.overlap:
+            render.check_overlap(config, direction.overlap, decoder)
+        held, working = decoder.decoding_memory(1, *size)
+        held += sum(p.numel() * p.element_size() for p in decoder.parameters())
+        given = config.window_frames if direction.continue_from else 0
+        work = Workload(
+            architecture=architecture,
+            dtype=recipe.dtype,
+            config=config,
+            shape=(None if recipe.frames is None else given + latent_frames(recipe.frames), *size),
+            fuse=speed.fuse,
+            prompts=PROMPTS_KEPT if direction.timeline or direction.interactive else 1,
+            decoder=DecoderMemory(held, working),
+        )
+        weights = parameter_count(architecture) * recipe.dtype.itemsize
+        # Typed prompts reach the blocks that have yet to start, so blocks must go one by one.
+        order = "block_first" if direction.interactive else speed.order
+        self.placement = crew.place(work, weights, order, speed.offload)
+        log.info("%s", self.placement)
+        self.decode_device = crew.decode_device(self.placement)
+        pays = speed.compile is None and compiling_pays(work, crew.devices[0], videos)
+        self.compile = bool(speed.compile or pays)
+
+    def unfinished(self, jobs: list[Job]) -> list[Job]:
+        if self.options.prompts and not self.options.overwrite and self.decode_device:
+            todo = [job for job in jobs if not self._finished(job)]
+            if len(todo) < len(jobs):
+                log.info("Skipping %d finished of %d videos.", len(jobs) - len(todo), len(jobs))
+            jobs = todo
+        return self.crew.as_decoder_sees(self.placement, jobs)
+
+    def _finished(self, job: Job) -> bool:
+        """An earlier start on this very video may be replaced; anything else may not."""
+        if not job.path.exists() or not job.path.stat().st_size:
+            return False
+        if read_settings(job.path) != json.loads(json.dumps(self.recipe.record(job))):
+            raise FileExistsError(
+                f"{job.path} was made with other settings: choose another folder, or --overwrite"
+            )
+        original = self.options.direction.continue_from
+        due = (self.recipe.frames or 0) + (count_frames(original) if original else 0)
+        return count_frames(job.path) == due
+
+    def make(self, job: Job) -> None:
+        recipe, options, direction = self.recipe, self.options, self.options.direction
+        with ExitStack() as stack:
+            writer = None
+            if self.decode_device:
+                writer = stack.enter_context(self._writer(job))
+            prefix, source = self._given
+            skip = (
+                video_frames(prefix.shape[2])
+                if prefix is not None and direction.continue_from
+                else 0
+            )
+            # Before the run begins, so the encoder never shares a GPU with a cache.
+            timeline, negative = encode_prompts(self._text_encoder, recipe, job, skip / FPS)
+            arguments: dict[str, Any] = {
+                "config": recipe.config,
+                "seed": job.seed,
+                "prefix": prefix,
+                "source": source,
+                "negative": negative,
+                "compile": self.compile,
+                "fuse": options.speed.fuse,
+                "attention": recipe.attention,
+                "placement": self.placement,
+                "ranks": self.crew.ranks if len(self.crew.ranks or ()) > 1 else None,
+            }
+            models = self._models
+            if not writer:
+                length = recipe.frames and latent_frames(skip + recipe.frames)
+                list(
+                    stream(
+                        models, timeline, shape=(length, *latent_size(*recipe.size)), **arguments
+                    )
+                )
+                return
+            pieces = render.stream_frames(
+                models,
+                timeline,
+                self._decoder,
+                size=recipe.size,
+                frames=recipe.frames,
+                skip=skip,
+                overlap=direction.overlap,
+                on_step=stack.enter_context(_progress_bar(job.path.name)),
+                **arguments,
+            )
+            if direction.continue_from:
+                for frame in read_frames(direction.continue_from, recipe.size):
+                    writer.write(frame[None])
+            if direction.interactive:
+                follow_keyboard(recipe, job, timeline)
+            for piece in stack.enter_context(closing(pieces)):
+                writer.write(piece[0])
+
+    @contextmanager
+    def _writer(self, job: Job) -> Iterator[VideoWriter]:
+        options = self.options
+        writer = VideoWriter(
+            job.path,
+            *self.recipe.size,
+            settings=self.recipe.record(job),
+            crf=options.crf,
+            overwrite=options.overwrite or bool(options.prompts),
+        )
+        try:
+            with writer:
+                yield writer
+        finally:
+            if writer.frames:
+                print(f"{job.path}: {writer.frames} frames, {writer.frames / FPS:g} s", flush=True)
+
+    @cached_property
+    def _models(self) -> list[WanTransformer]:
+        """One for each of this process's devices; a device that only decodes borrows another's."""
+        devices, recipe = self.crew.devices, self.recipe
+        busy = devices if self.crew.ranks else [share.device for share in self.placement.shares]
+        loaded = {d: load_model(recipe.checkpoint, d, recipe.dtype) for d in dict.fromkeys(busy)}
+        if recipe.fp8:
+            for model in loaded.values():
+                quantise(model)
+        return [loaded.get(device, loaded[busy[0]]) for device in devices]
+
+    @cached_property
+    def _decoder(self) -> Any:
+        return load_codec(self.recipe.decoder, self.decode_device, self.recipe.dtype)
+
+    @cached_property
+    def _given(self) -> tuple[Tensor | None, Tensor | None]:
+        """The latents of the prefix and of the source video."""
+        recipe, direction = self.recipe, self.options.direction
+        prefix = source = None
+        if not (direction.image or direction.continue_from or direction.source):
+            return prefix, source
+        codec = load_codec(recipe.vae, self.crew.devices[0], recipe.dtype)
+        if not isinstance(codec, Codec):
+            raise ValueError(f"{recipe.vae} cannot encode an image or a video: use the full VAE")
+        if direction.image:
+            prefix = render.encode_frames(codec, [read_image(direction.image, recipe.size)])
+        if direction.continue_from:
+            frames = read_frames(direction.continue_from, recipe.size)
+            prefix = render.encode_ending(codec, frames, recipe.config)
+        if direction.source:
+            frames = islice(read_frames(direction.source, recipe.size), recipe.frames)
+            source = render.encode_frames(codec, frames)
+        return prefix, source
+
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return load_text_encoder(self.recipe.text_encoder, self.crew.devices[0])
+
+
+@contextmanager
+def _progress_bar(name: str) -> Iterator[Callable[[Cell], None]]:
+    progress = Progress()
+    # In a log, a line every few seconds is plenty.
+    interval = 0.2 if sys.stderr.isatty() else 5
+    with tqdm(desc=name, bar_format="{desc}: {elapsed}{postfix}", mininterval=interval) as bar:
+
+        def update(cell: Cell) -> None:
+            progress.update(cell)
+            if progress.total:
+                bar.total, bar.bar_format = progress.total, "{l_bar}{bar}| {elapsed}{postfix}"
+            bar.set_postfix_str(str(progress), refresh=False)
+            bar.update()
+
+        yield update

@@ -1,0 +1,195 @@
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from seeded_models import seeded_model
+from seeded_parts import tiny_file, umt5_file
+
+from hiar_core import placement
+from hiar_core.cli import main
+from hiar_core.cli.jobs import slug
+from hiar_core.video import VideoWriter, read_frames, read_settings
+
+
+def frames(path):
+    return torch.stack(list(read_frames(path, fps=None)))
+
+
+@pytest.fixture
+def generate(files):
+    return lambda *arguments: main(["generate", *files, *map(str, arguments)])
+
+
+def test_twenty_seconds_are_320_frames_and_the_file_says_how_it_was_made(generate, capsys, caplog):
+    caplog.set_level(logging.INFO)
+    assert generate("a fox / 猫", "--seconds", 20, "--seed", 5, "-o", "new 文件/a.mp4") == 0
+    assert frames("new 文件/a.mp4").shape == (320, 16, 32, 3)
+    settings = read_settings("new 文件/a.mp4")
+    assert (settings["prompt"], settings["seed"], settings["model"]) == (
+        "a fox / 猫",
+        5,
+        "small.safetensors",
+    )
+    assert settings["sampler"]["window_frames"] == 9
+    assert "preset small" in caplog.text
+    assert "fps, 0:00 left" in capsys.readouterr().err
+
+
+def test_an_official_container_needs_a_known_name_or_a_preset(generate, tmp_path, capsys):
+    tensors = seeded_model({"dim": 128, "ffn_dim": 32, "layers": 1}).state_dict()
+    torch.save({"generator_ema": {f"model.{k}": v for k, v in tensors.items()}}, "mine.pt")
+    arguments = ["a fox", "--model", "mine.pt", "--size", "16x16", "--seconds", 1, "-o", "a.mp4"]
+    assert generate(*arguments) == 1
+    assert "self-forcing" in capsys.readouterr().err
+    assert generate(*arguments, "--preset", "causvid") == 1
+    assert "32 wide" in capsys.readouterr().err
+    assert not Path("a.mp4").exists()
+    encoder = umt5_file(tmp_path, width=4096, layers=1)
+    assert generate(*arguments, "--preset", "causvid", "--text-encoder", encoder) == 0
+    assert read_settings("a.mp4")["sampler"]["timesteps"] == [1000, 757, 522]
+
+
+@pytest.mark.parametrize(
+    "how", [["--order", "step_first"], ["--offload", "True"], ["--devices", "cpu,cpu", "cpu"]]
+)
+def test_speed_settings_leave_the_video_as_it_is(generate, how):
+    assert generate("a fox", "--seconds", 3, "-o", "plain.mp4") == 0
+    assert generate("a fox", "--seconds", 3, "-o", "other.mp4", *how) == 0
+    assert torch.equal(frames("other.mp4"), frames("plain.mp4"))
+
+
+def test_nothing_is_overwritten_unasked(generate):
+    for _ in range(2):
+        assert generate("A fox!", "--seconds", 0.5) == 0
+    assert sorted(path.name for path in Path().iterdir()) == ["a-fox-001.mp4", "a-fox-002.mp4"]
+    assert generate("a cat", "--seconds", 1, "-o", "a-fox-001.mp4") == 1
+    assert len(frames("a-fox-001.mp4")) == 8
+    assert generate("a cat", "--seconds", 1, "-o", "a-fox-001.mp4", "--overwrite") == 0
+    assert len(frames("a-fox-001.mp4")) == 16
+
+
+def test_each_prompt_of_a_list_gets_its_video_and_a_rerun_makes_only_the_unfinished(
+    generate, capsys
+):
+    Path("list.txt").write_bytes(f"\ufeff../a/b\r\n\r\n猫\r\n猫\r\n{'fox ' * 2000}".encode())
+    arguments = ["--prompts", "list.txt", "--seconds", 1, "-o", "out/videos"]
+    assert generate(*arguments) == 0
+    made = sorted(Path("out/videos").iterdir())
+    assert [read_settings(path)["seed"] for path in made] == [0, 1, 2, 3]
+    whole, settings = frames(made[1]), read_settings(made[1])
+    with VideoWriter(made[1], 32, 16, settings=settings, overwrite=True) as cut_short:
+        cut_short.write(whole[:5])
+    made[2].unlink()
+    capsys.readouterr()
+    assert generate(*arguments) == 0
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == [
+        str(p) for p in made[1:3]
+    ]
+    assert torch.equal(frames(made[1]), whole)
+    assert generate(*arguments, "--seed", 9) == 1
+    assert "other settings" in capsys.readouterr().err
+
+
+def test_vbench_names_are_the_whole_prompt_and_an_index(generate, capsys):
+    Path("list.txt").write_text("A fox, running\nA fox, running\n")
+    assert generate("--prompts", "list.txt", "--vbench", "--seconds", 0.1, "-o", "out") == 0
+    assert sorted(p.name for p in Path("out").iterdir()) == [
+        f"A fox, running-{i}.mp4" for i in range(5)
+    ]
+    Path("list.txt").write_text("../a fox")
+    assert generate("--prompts", "list.txt", "--vbench") == 1
+    assert "../a fox" in capsys.readouterr().err
+
+
+@given(st.text())
+def test_any_prompt_makes_a_safe_file_name(prompt):
+    name = slug(prompt)
+    assert 0 < len(name.encode()) <= 60
+    assert all(character.isalnum() or character == "-" for character in name)
+
+
+def test_a_timeline_changes_only_what_follows_it(generate):
+    Path("story.txt").write_bytes(b"\xef\xbb\xbf0:01,5 waves break\r\n")
+    assert generate("a fox", "--seconds", 4, "-o", "plain.mp4") == 0
+    assert generate("a fox", "--seconds", 4, "-o", "story.mp4", "--timeline", "story.txt") == 0
+    plain, story = frames("plain.mp4"), frames("story.mp4")
+    assert torch.equal(story[:33], plain[:33])
+    assert not torch.equal(story[33:45], plain[33:45])
+
+
+def test_an_image_a_continuation_a_remake_and_overlap_give_the_lengths_asked_for(generate):
+    Image.new("RGBA", (51, 77), "red").save("photo.png")
+    assert generate("a fox", "--image", "photo.png", "--seconds", 1.9, "-o", "a.mp4") == 0
+    assert generate("a fox", "--continue", "a.mp4", "--seconds", 1, "-o", "b.mp4") == 0
+    assert generate("a cat", "--source", "b.mp4", "--denoise", 0.25, "-o", "c.mp4") == 0
+    assert (
+        generate("a cat", "--overlap", 3, "--context", "clean", "--seconds", 5, "-o", "d.mp4") == 0
+    )
+    assert [len(frames(f"{name}.mp4")) for name in "abcd"] == [30, 46, 46, 80]
+    assert read_settings("c.mp4")["sampler"]["timesteps"] == [625]
+
+
+def test_the_fast_mode_says_what_it_used(generate, tmp_path):
+    assert (
+        generate(
+            "a fox", "--fast", "--fast-vae", tiny_file(tmp_path), "--seconds", 1, "-o", "a.mp4"
+        )
+        == 0
+    )
+    assert read_settings("a.mp4")["vae"] == "taew2_1.safetensors"
+    assert len(frames("a.mp4")) == 16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give a prompt"),
+        (["x", "--size", "674x389"], "try 672x384"),
+        (["x", "--size", "big"], "WIDTHxHEIGHT"),
+        (["x", "--size", "8192x512"], "4096"),
+        (["x", "--seconds", "0"], "above 0"),
+        (["x", "--seconds", "nan"], "above 0"),
+        (["x", "--seconds", "1e9"], "86400"),
+        (["x", "--endless", "--seconds", "3"], "not both"),
+        (["x", "-o", "a.gif"], "a.mp4"),
+        (["x", "-o", "file/a.mp4"], "cannot write"),
+        (["x", "--image", "missing.png"], "missing.png"),
+        (["x", "--image", "file"], "file"),
+        (["x", "--timeline", "file"], "line 1"),
+        (["x", "--model", "file"], "file"),
+        (["x", "--context", "clean", "--devices", "cpu", "cpu"], "no pipeline"),
+        (["x", "--devices", "cuda:99"], "this machine has"),
+        (["x", "--fp8"], "FP8 linears need"),
+        (["x", "--negative", "blur"], "--guidance"),
+        (["x", "--overlap", "2"], "whole blocks"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_no_file(generate, capsys, arguments, message):
+    Path("file").write_text("not what it should be")
+    assert generate(*arguments) == 1
+    assert message in capsys.readouterr().err.partition("error: ")[2]
+    assert [path.name for path in Path().iterdir()] == ["file"]
+
+
+def test_too_little_memory_is_refused_before_the_weights_load(generate, capsys, monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda device: 20_000_000)
+    monkeypatch.setattr("hiar_core.cli.studio.load_model", None)
+    assert generate("a fox", "--size", "832x480") == 1
+    assert "would fit with the size" in capsys.readouterr().err
+
+
+def test_help_does_not_wait_for_torch():
+    code = (
+        "import sys; from hiar_core.cli import COMMANDS, main\n"
+        "for name in COMMANDS:\n"
+        "    try: main([name, '--help'])\n"
+        "    except SystemExit: pass\n"
+        "sys.exit(main(['--help']) or 'torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

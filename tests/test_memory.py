@@ -1,0 +1,156 @@
+"""The planner, and the work of a pass, counted at full size on tensors that hold no data."""
+
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from seeded_models import small_model, small_text
+from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from hiar_core import SamplerConfig, Timeline, placement, run, stream, worker
+from hiar_core.bench.counting import Counter, count_layer
+from hiar_core.codec import DecoderMemory
+from hiar_core.flow import seeded_noise
+from hiar_core.geometry import latent_size
+from hiar_core.memory import Workload, estimate, parameter_count, plan
+from hiar_core.placement import Share, place
+from hiar_core.wan.transformer import Architecture, WanTransformer
+from hiar_core.wan.vae import WanVAE
+
+GIB, CPU = 2**30, torch.device("cpu")
+WEIGHTS = 2 * parameter_count(Architecture())
+CONTEXT = int(0.6 * GIB)  # what CUDA itself and a desktop take
+WORK = Workload(
+    architecture=Architecture(), dtype=torch.bfloat16, config=SamplerConfig(), shape=(81, 60, 104)
+)
+
+
+def with_decoder(work):
+    with torch.device("meta"):
+        vae = WanVAE().bfloat16()
+    held, working = vae.decoding_memory(1, 60, 104)
+    return replace(
+        work, decoder=DecoderMemory(held + sum(p.nbytes for p in vae.parameters()), working)
+    )
+
+
+def on_card(gibibytes, work=WORK, host=64 * GIB, **options):
+    return plan(with_decoder(work), gibibytes * GIB - WEIGHTS - CONTEXT, host, **options)
+
+
+def test_each_card_gets_the_plan_that_suits_it():
+    summary = {
+        size: (p.order, p.host_layers > 0) for size in (8, 12, 24, 48) for p in [on_card(size)]
+    }
+    assert summary == {
+        8: ("step_first", True),
+        12: ("step_first", False),
+        24: ("step_first", False),
+        48: ("block_first", False),
+    }
+    assert (
+        on_card(12).device_bytes == on_card(12, replace(WORK, shape=(30_000, 60, 104))).device_bytes
+    )
+
+
+def test_a_12_gb_card_streams_without_end():
+    found = on_card(12, replace(WORK, shape=(None, 60, 104)))
+    assert found.order == "block_first"
+    assert found.host_layers
+
+
+def test_when_nothing_fits_the_size_and_window_named_do():
+    tight = {"free": 2 * GIB, "host_free": 2 * GIB}
+    with pytest.raises(MemoryError, match="Not enough memory for 832x480") as refusal:
+        plan(WORK, **tight)
+    width, height, window = map(
+        int, re.search(r"size (\d+)x(\d+) .* of (\d+)", str(refusal.value)).groups()
+    )
+    assert plan(replace(WORK, shape=(81, *latent_size(width, height))), **tight)
+    assert plan(replace(WORK, config=SamplerConfig(window_frames=window)), **tight)
+    with pytest.raises(MemoryError, match="the order step_first"):
+        on_card(12, host=8 * GIB, order="block_first")
+
+
+def test_too_little_memory_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda device: 2_000_000)
+    with pytest.raises(MemoryError, match="would fit with the size"):
+        stream(small_model(), small_text(), shape=(81, 60, 104))
+
+
+@pytest.mark.parametrize(
+    ("order", "host_layers", "changes"),
+    [
+        ("step_first", 0, {"shape": (24, 60, 104)}),
+        ("block_first", 0, {"batch": 2, "shape": (9, 40, 40)}),
+        ("step_first", 4, {"fuse": False, "shape": (9, 90, 160)}),
+        ("block_first", 0, {"config": SamplerConfig(context="input", window_frames=6)}),
+        ("block_first", 0, {"shape": (3, 60, 104)}),
+    ],
+)
+def test_the_predicted_peak_is_within_a_tenth_of_the_counted_one(
+    order, host_layers, changes, monkeypatch
+):
+    # With few layers the activations, which are the hard part to predict, weigh more.
+    work = replace(WORK, architecture=Architecture(layers=4), shape=(9, 60, 104))
+    work = replace(work, **changes)
+    work = replace(work, config=replace(work.config, timesteps=(1000, 500)))
+    predicted = estimate(work, order, 2, host_layers)
+    monkeypatch.setattr(worker, "_check_finite", lambda *_: None)
+    monkeypatch.setattr(run.Run, "_check_text", lambda *_: None)
+    # As a fused kernel does, and the meta device's own does not, it holds no scores.
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v: torch.empty_like(q))
+    with torch.device("meta"):
+        model = WanTransformer(work.architecture).bfloat16()
+    job = run.Run(work=work, timeline=Timeline(torch.ones(1, 9, 4096)), noise=seeded_noise(0))
+    share = Share(0, model.device, work.config.stages, predicted)
+    with FakeTensorMode(allow_non_fake_inputs=True), Counter(model.device) as counted:
+        blocks = list(worker.Worker(job, model, share, lambda _: None)(job.blocks()))
+    assert len(blocks) == work.blocks
+    assert predicted.device_bytes == pytest.approx(counted.peak_bytes, rel=0.1)
+
+
+def test_a_full_size_layer_reads_no_scalar_and_moves_at_most_1_8_gb():
+    counted = count_layer(WORK)
+    assert counted.scalar_reads == 0
+    assert 0.5e9 < counted.glue_bytes <= 1.8e9
+
+
+def test_the_flops_of_a_pass_are_those_that_torch_counts():
+    with torch.device("meta"):
+        model = WanTransformer(Architecture()).requires_grad_(False)
+        inputs = torch.empty(1, 16, 3, 60, 104), torch.empty(1, 3), torch.empty(1, 9, 4096)
+    with FlopCounterMode(display=False) as counter:
+        model(*inputs)
+    assert WORK.pass_flops(3) == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+def dealt(count, work=WORK, free=None, speeds=None):
+    found = place(work, [CPU] * count, free or [80 * GIB] * count, speeds=speeds)
+    steps = {share.slot: len(share.steps) for share in found.shares}
+    return [steps.get(slot, 0) for slot in range(count)], found.decode_slot
+
+
+def test_steps_are_shared_out_by_speed_and_memory_and_a_spare_device_decodes():
+    assert dealt(2)[0] == [2, 2]
+    assert dealt(2, speeds=[1, 3])[0] == [1, 3]
+    assert dealt(2, free=[8 * GIB, 21 * GIB])[0] == [1, 3]
+    assert dealt(3, with_decoder(WORK)) == ([2, 2, 0], 2)
+    assert dealt(5, with_decoder(WORK)) == ([1, 1, 1, 1, 0], 4)
+    with pytest.raises(MemoryError):
+        dealt(2, free=[8 * GIB, 8 * GIB])
+
+
+@given(st.lists(st.floats(0.2, 5), min_size=2, max_size=5))
+def test_no_other_deal_leaves_the_busiest_device_less_busy(speeds):
+    def busiest(counts):
+        return max(count / speed for count, speed in zip(counts, speeds, strict=True))
+
+    deals = (c for c in itertools.product(range(5), repeat=len(speeds)) if sum(c) == 4)
+    assert busiest(dealt(len(speeds), speeds=speeds)[0]) == pytest.approx(min(map(busiest, deals)))
