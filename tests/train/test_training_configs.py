@@ -1,0 +1,99 @@
+import pytest
+
+from hiar_core.checkpoints import PRESETS
+from hiar_core.train import budget
+from hiar_core.train.__main__ import COMMANDS, main, parse
+from hiar_core.train.data import saved_steps
+from hiar_core.train.recipes import load_config
+
+
+@pytest.mark.parametrize(
+    ("name", "critic_lr", "guidance", "saves"),
+    [
+        ("hiar", 3e-7, 4, [0, 12, 24, 36, 48]),
+        ("self-forcing", 4e-7, 4, [0, 12, 24, 36, 48]),
+        ("causvid", 2e-6, 4.5, [0, 36, 44, 50]),
+    ],
+)
+def test_the_bundled_recipes_are_the_papers(name, critic_lr, guidance, saves):
+    configs = {command: load_config(command, name) for command in COMMANDS}
+    distill = configs["distill"]
+    assert distill.sampler == PRESETS[name].settings
+    assert (distill.critic_optimizer.lr, distill.guidance) == (critic_lr, guidance)
+    assert (distill.optimizer.lr, distill.batch, distill.critic_steps) == (2e-6, 64, 5)
+    assert distill.forward_kl.weight == (0.1 if name == "hiar" else 0)
+    assert saved_steps(configs["trajectories"].solver.sampler(), distill.sampler) == saves
+
+
+def test_a_file_overrides_what_it_extends_and_the_command_line_overrides_both(tmp_path):
+    path = tmp_path / "my 配置.yaml"
+    text = "\ufeffextends: hiar\r\nseed: 3\r\ndistill:\r\n  optimizer: {lr: 1e-5}  # 快\r\n"
+    path.write_bytes(text.encode())
+    config = parse("distill", [str(path), "--seed", "4", "--forward-kl.steps", "2"])
+    assert (config.optimizer.lr, config.optimizer.betas) == (1e-5, (0, 0.999))
+    assert (config.seed, config.forward_kl.steps, config.forward_kl.weight) == (4, 2, 0.1)
+    assert config.out.name == "my 配置-distill"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("micro_bach: 2", "no key micro_bach; did you mean micro_batch?"),
+        ("distil: {steps: 2}", "did you mean distill?"),
+        ("distill: {sampler: {contxt: clean}}", "no key sampler.contxt; did you mean context?"),
+        ("architecture: {dims: 2}", "did you mean dim?"),
+        ("steps: many", "steps: Input should be a valid integer"),
+        ("steps: 0", "steps must be a whole number of at least 1"),
+        ("optimizer: {lr: .nan}", "lr must be a number"),
+        ("size: [830, 480]", "try 832x480"),
+        ("extends: bad.yaml", "extends itself"),
+        ("- a list", "key: value"),
+        ("steps: [", "not valid YAML"),
+    ],
+)
+def test_a_mistake_in_a_config_is_one_message_that_names_it(tmp_path, capsys, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    assert main(["distill", str(tmp_path / "bad.yaml")]) == 1
+    error = capsys.readouterr().err
+    assert "bad.yaml" in error
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("distill --forward-kl.make 0", "forward-KL loss needs data"),
+        ("distill --forward-kl.trajectories nowhere", "nowhere holds no trajectories"),
+        ("distill --prompts nowhere", "neither a text file nor a folder"),
+        ("distill --prompts python:no.such", "can't import"),
+        ("distill --frames 5", "multiple of the block"),
+        ("distill --exits 4", "from 0 to 3"),
+        ("distill --exit-per-block", "needs sampler.context: clean"),
+        ("distill --vae wan", "works with the vae demo"),
+        ("init", "needs --trajectories"),
+        ("finetune --videos nowhere", "no folder with"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_before_it_writes(train, tmp_path, line, message):
+    with pytest.raises(ValueError, match=message):
+        train(line)
+    assert not (tmp_path / "run").exists()
+
+
+def test_memory_is_checked_before_any_download(recipe, tmp_path, monkeypatch, capsys):
+    class ReachedError(Exception):
+        pass
+
+    def reached(*arguments):
+        raise ReachedError
+
+    monkeypatch.setattr(budget, "free_memory", lambda device: 24 * 10**9)
+    monkeypatch.setattr(budget, "UMT5_BYTES", 0)  # as on a GPU, with umT5 in host memory
+    monkeypatch.setattr("hiar_core.train.job.read_checkpoint", None)
+    monkeypatch.setattr("hiar_core.train.distill.make_trajectories", reached)
+    options = ["--prompts", str(recipe.parent / "prompts.txt"), "--out", str(tmp_path)]
+    options += ["--precision", "bfloat16", "--forward-kl.make", "1"]
+    assert main(["distill", "hiar", *options]) == 1
+    assert "the config hiar-lora" in capsys.readouterr().err
+    with pytest.raises(ReachedError):
+        main(["distill", "hiar-lora", *options])

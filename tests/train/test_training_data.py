@@ -1,0 +1,123 @@
+import json
+import os
+
+import pytest
+import torch
+from training_runs import PROMPTS, journal
+
+from hiar_core import load_model, sample
+from hiar_core.demo import world
+from hiar_core.demo.vocabulary import Vocabulary
+from hiar_core.train import store
+from hiar_core.train.config import Solver
+from hiar_core.train.store import Store
+from hiar_core.video import VideoWriter
+
+
+def write_video(path, frames=21, caption="a red ball"):
+    with VideoWriter(path, 64, 64) as writer:
+        writer.write(world.clip(0, frames)[1])
+    if caption:
+        path.with_suffix(".txt").write_bytes(caption.encode())
+
+
+def test_a_prompt_file_as_windows_saves_it_gives_the_same_data(train, tmp_path):
+    path = tmp_path / "my 提示.txt"
+    path.write_bytes(("\ufeff" + " \r\n\r\n".join(PROMPTS) + "\r\n").encode())
+    messy, clean = Store(train("encode --prompts", path)), Store(train("encode", out="clean"))
+    assert messy.index == clean.index
+    assert [messy[number].prompt for number in range(len(messy))] == PROMPTS
+    assert torch.equal(messy[2].text, Vocabulary()(PROMPTS)[2, :1])
+
+
+def test_a_folder_of_captioned_videos_is_encoded_and_trained_on(train, tmp_path):
+    write_video(tmp_path / "clips" / "球 1.MP4", caption="\ufeffa red\r\nball, 红\r\n")
+    write_video(tmp_path / "clips" / "more" / "b.mp4", frames=30)
+    (tmp_path / "clips" / "._b.mp4").write_bytes(b"left by macOS")
+    encoded = train("encode --videos", tmp_path / "clips", out="encoded")
+    rows = Store(encoded)
+    assert [rows[n].prompt for n in range(len(rows))] == ["a red ball", "a red ball, 红"]
+    assert rows[0].latents.shape == (16, 6, 4, 4)
+    raw = train("finetune --videos", tmp_path / "clips", out="raw")
+    assert journal(raw) == journal(train("finetune --videos", encoded))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: write_video(path, caption=""), "bad.mp4 has no caption"),
+        (lambda path: write_video(path, frames=5), "bad.mp4 lasts 0.31 s, and a clip needs 1.31"),
+        (lambda p: (p.write_text("x"), p.with_suffix(".txt").write_text("red")), "read .*bad.mp4"),
+    ],
+)
+def test_a_bad_video_is_named_before_anything_is_encoded(train, tmp_path, spoil, message):
+    write_video(tmp_path / "clips" / "a.mp4")
+    spoil(tmp_path / "clips" / "bad.mp4")
+    with pytest.raises(ValueError, match=message):
+        train("encode --videos", tmp_path / "clips")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_trajectory_ends_where_the_sampler_does_and_records_its_levels(train, recipe):
+    rows = Store(train("trajectories --solver.steps 8"))
+    assert rows.index["levels"] == pytest.approx([1000, 937.5, 833.3333, 625, 0])
+    sampled = sample(
+        load_model(recipe.parent / "teacher.safetensors", "cpu", torch.float32),
+        Vocabulary()(PROMPTS[2:]),
+        negative=Vocabulary()([""]),
+        shape=(6, 4, 4),
+        config=Solver(steps=8).sampler(),
+        seed=2,
+    )
+    torch.testing.assert_close(rows[2].latents[-1], sampled[0])
+
+
+def test_an_interrupted_folder_is_refused_and_then_completed(train, monkeypatch):
+    monkeypatch.setattr(store, "SHARD_ROWS", 2)
+    rows = Store(train("trajectories", out="data"))
+    lost = rows.shard_path(1).read_bytes()
+    rows.shard_path(1).unlink()
+    os.utime(rows.shard_path(0), (1, 1))
+    with pytest.raises(ValueError, match="unfinished"):
+        train("init --trajectories", rows.folder)
+    train("trajectories", out="data")
+    assert rows.shard_path(1).read_bytes() == lost
+    assert rows.shard_path(0).stat().st_mtime == 1
+
+
+def test_data_that_does_not_suit_the_run_is_refused(train):
+    with pytest.raises(ValueError, match=r"50 steps miss the student's timestep 937\.5"):
+        train("trajectories --solver.steps 50")
+    data = train("trajectories", out="data")
+    with pytest.raises(ValueError, match=r"holds other data \(seed was 0 and is now 1"):
+        train("trajectories --seed 1", out="data")
+    with pytest.raises(ValueError, match=r"saved at the timesteps 1000\.0, 937\.5"):
+        train("init --sampler.timesteps 1000 757 522 --trajectories", data)
+    with pytest.raises(ValueError, match="set --frames 6 --size 32 32"):
+        train("init --size 64 32 --trajectories", data)
+    with pytest.raises(ValueError, match="holds trajectories, where videos are needed"):
+        train("finetune --videos", data)
+    Store(data).shard_path(0).write_bytes(b"cut short")
+    with pytest.raises(ValueError, match=r"000000\.safetensors is damaged"):
+        train("init --trajectories", data)
+    (data / "index.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(ValueError, match="newer version"):
+        train("init --trajectories", data)
+
+
+def test_hiars_released_folder_suits_one_forward_kl_step_only(train, tmp_path):
+    ours = Store(train("trajectories --solver.shift 8 --sampler.timesteps 1000 960 888.9 727.3"))
+    released = tmp_path / "released"
+    released.mkdir()
+    for row, number in ((ours[number], number) for number in range(len(ours))):
+        torch.save({row.prompt: row.latents.transpose(1, 2)[None]}, released / f"{number:05}.pt")
+    logs = [
+        journal(train("distill --forward-kl.trajectories", folder, out=f"from {folder.name}"))
+        for folder in (ours.folder, released)
+    ]
+    assert logs[0] == logs[1]
+    with pytest.raises(ValueError, match=r"saved at the timesteps 1000\.0, 960\.0"):
+        train("distill --forward-kl.steps 2 --forward-kl.trajectories", released, out="k2")
+    torch.save([1], released / "00000.pt")
+    with pytest.raises(ValueError, match=r"00000\.pt is not"):
+        train("distill --forward-kl.trajectories", released, out="broken")
