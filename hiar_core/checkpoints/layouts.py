@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..config import check_count
 from ..geometry import CHANNELS, PATCH
@@ -87,8 +88,17 @@ def some(names: Collection[str]) -> str:
     return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
 
 
+class _NoDraws(TorchFunctionMode):
+    """Skips random initialisation, which on the meta device takes seconds to import sympy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.kaiming_uniform_, nn.init.uniform_):
+            return kwargs["tensor"]
+        return (torch.empty if func is torch.randn else func)(*args, **kwargs or {})
+
+
 def empty_model(architecture: Architecture) -> WanTransformer:
-    with torch.device("meta"):
+    with torch.device("meta"), _NoDraws():
         return WanTransformer(architecture)
 
 

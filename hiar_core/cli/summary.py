@@ -55,7 +55,7 @@ def _census(tensors: Collection[Tensor]) -> str:
 
 
 def _card_lines(card: Card) -> dict[str, str]:
-    lines = {"role": card.role}
+    lines: dict[str, str] = {"role": card.role}
     if card.settings:
         usual = asdict(SamplerConfig())
         always = ("timesteps", "context", "block_frames", "window_frames")

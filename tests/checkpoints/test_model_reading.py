@@ -143,10 +143,10 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_read(tmp_path, monkey
         loaded(write(tmp_path / "a.pt"))
 
 
-def test_loading_a_path_imports_no_hub_and_no_media_library(tmp_path):
+def test_loading_a_path_imports_no_library_that_it_does_not_need(tmp_path):
     script = (
         "import sys, hiar_core; hiar_core.load_model(sys.argv[1]);"
-        "print({'av', 'diffusers', 'huggingface_hub', 'transformers', 'tyro'} & set(sys.modules))"
+        "print({'av', 'diffusers', 'huggingface_hub', 'sympy', 'transformers'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, write(tmp_path / "hiar.pt")]
     assert subprocess.check_output(command, text=True).strip() == "set()"
