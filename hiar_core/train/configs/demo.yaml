@@ -25,3 +25,39 @@ finetune:
   snapshot_every: 1000
   export_dtype: float16
   monitor: {every: 0}
+
+trajectories:
+  teacher: demo-teacher
+  count: 2048
+  micro_batch: 32
+  solver: {steps: 16, guidance: 1}
+
+init:
+  model: demo-teacher
+  steps: 1500
+  batch: 16
+  micro_batch: 16
+  optimizer: {name: muon, lr: 0.002, betas: [0.9, 0.99], clip: 1, warmup: 30, decay: linear}
+  first_frame: 0.25
+  activation_checkpointing: false
+  save_every: 500
+  monitor: {every: 0}
+
+# As it stands this goes on training the shipped student, so it runs with nothing prepared.
+distill:
+  model: demo
+  teacher: demo-teacher
+  critic: demo-teacher
+  steps: 1000
+  batch: 8
+  micro_batch: 8
+  optimizer: {lr: 0.0001, betas: [0, 0.999], decay: linear}
+  critic_optimizer: {lr: 0.0003, betas: [0, 0.999]}
+  critic_steps: 3
+  guidance: 1
+  shift: 3
+  forward_kl: {make: 32, solver: {steps: 16, guidance: 1}}
+  activation_checkpointing: false
+  save_every: 500
+  export_dtype: float16
+  monitor: {every: 0}
