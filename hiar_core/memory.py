@@ -147,11 +147,12 @@ class Plan:
     device_bytes: int
     """The predicted peak, weights apart."""
     host_bytes: int
+    """Those layers, and in step-first order the latents of the whole video."""
     decode_last: bool = False
     """Finished blocks wait until the last cache has gone, to leave the decoder room."""
 
     def __str__(self) -> str:
-        offloaded = f", and {gigabytes(self.host_bytes)} of host memory for the cache"
+        offloaded = f", and {gigabytes(self.host_bytes)} in host memory"
         return (
             f"{self.order.replace('_', '-')} order, {gigabytes(self.device_bytes)} beside the "
             f"weights{offloaded if self.host_layers else ''}"
@@ -174,7 +175,8 @@ def estimate(
         peak = held + work.decoder.state + max(work.pass_bytes, work.decoder.working)
     # torch rounds each pinned allocation up to a power of two.
     pinned_ring = 1 << (work.ring_bytes - 1).bit_length()
-    return Plan(order, host_layers, peak, caches * host_layers * pinned_ring, decode_last)
+    waiting = (work.blocks or 0) * work.block_bytes if order == "step_first" else 0
+    return Plan(order, host_layers, peak, caches * host_layers * pinned_ring + waiting, decode_last)
 
 
 def _candidates(work: Workload, order: Order, stages: int, offload: bool | None) -> Iterator[Plan]:
@@ -188,9 +190,9 @@ def _candidates(work: Workload, order: Order, stages: int, offload: bool | None)
     if not offload:
         yield from (estimate(work, way, stages, 0, last) for way, last in ways)
     if offload is not False:
-        way, last = ways[-1]  # the leanest, so that the least has to travel
-        for count in [layers] if offload else range(1, layers + 1):
-            yield estimate(work, way, stages, count, last)
+        for way, last in reversed(ways):  # the leanest first, so that the least has to travel
+            for count in [layers] if offload else range(1, layers + 1):
+                yield estimate(work, way, stages, count, last)
 
 
 def plan(
@@ -217,8 +219,13 @@ def plan(
     if found := best(work):
         return found
     remedies = []
-    if order == "block_first" and stages is None and work.blocks and best(work, "step_first"):
-        remedies.append("the order step_first")
+    if (
+        order != "auto"
+        and stages is None
+        and len(work.config.stages) > 1
+        and (other := best(work, "auto"))
+    ):
+        remedies.append(f"the order {other.order}")
     if work.batch > 1 and best(replace(work, batch=1)):
         remedies.append("a batch of 1")
     if size := next((smaller for smaller in _smaller_sizes(work) if best(smaller)), None):
@@ -227,7 +234,9 @@ def plan(
         remedies.append(f"a window of {short.config.window_frames} latent frames")
     least = min(_candidates(work, order, count, offload), key=lambda option: option.device_bytes)
     advice = f"It would fit with {' or '.join(remedies)}." if remedies else "Free some memory."
-    host = f" ({gigabytes(host_free)} in the host)" if least.host_layers else ""
+    host = (
+        f" ({gigabytes(host_free)} in the host)" if least.host_bytes > host_free * HEADROOM else ""
+    )
     raise MemoryError(
         f"Not enough memory for {_pixels(work)}: the leanest plan is {least}, "
         f"but {gigabytes(max(free, 0))} is free{host}. {advice}"

@@ -1,7 +1,8 @@
 """One device's part of a run: its stages, joined in the order that its plan says."""
 
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -53,7 +54,7 @@ class Worker:
         for steps in self.share.stages:
             blocks = through(config, steps, blocks)
             if plan.order == "step_first" and (steps != self.share.stages[-1] or plan.decode_last):
-                blocks = list(blocks)  # which ends the stage, and frees its cache
+                blocks = _drained(blocks)
         del through  # the ferry's rings go with the last stage too
         yield from blocks
 
@@ -83,6 +84,12 @@ class Worker:
             block = stage(block).to("cpu")
             _check_finite(block, steps[-1], self._dtype)
             yield block
+
+
+def _drained(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Run a stage to its end, which frees its cache, and let go of each block as it is taken."""
+    waiting = deque(blocks)
+    return (waiting.popleft() for _ in range(len(waiting)))
 
 
 def _check_finite(block: Block, step: int, dtype: torch.dtype) -> None:

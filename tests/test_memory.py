@@ -65,6 +65,11 @@ def test_a_12_gb_card_streams_without_end():
     assert found.host_layers
 
 
+def test_a_video_whose_latents_outgrow_host_memory_streams_instead():
+    ten_hours = replace(WORK, shape=(144_000, 60, 104))
+    assert on_card(24, ten_hours, host=32 * GIB).order == "block_first"
+
+
 def test_when_nothing_fits_the_size_and_window_named_do():
     tight = {"free": 2 * GIB, "host_free": 2 * GIB}
     with pytest.raises(MemoryError, match="Not enough memory for 832x480") as refusal:

@@ -1,7 +1,6 @@
 """The videos that a command asks for: their prompts, seeds and file names."""
 
 import itertools
-import os
 import re
 import tempfile
 from dataclasses import dataclass
@@ -64,8 +63,7 @@ def plan_jobs(options: Options) -> list[Job]:
     _writable(output.parent)
     if output.exists() and any(output.samefile(path) for path in inputs):
         raise ValueError(f"{output} is also an input: choose another name for the output")
-    # Under torchrun the rank that writes may have made the file by now; it checks for itself.
-    if output.exists() and not options.overwrite and "RANK" not in os.environ:
+    if output.exists() and not options.overwrite:
         raise FileExistsError(f"{output} exists: choose another name, or add --overwrite")
     return [Job(prompt, events, options.seed, output)]
 

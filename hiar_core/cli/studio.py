@@ -50,7 +50,7 @@ def make_videos(options: Options, jobs: list[Job]) -> None:
         except torch.OutOfMemoryError as error:
             raise MemoryError(
                 "The GPU ran out of memory, perhaps to another program. Close that, or try "
-                "--offload True or a smaller --size."
+                "--offload or a smaller --size."
             ) from error
 
 

@@ -102,7 +102,10 @@ class Layer(nn.Module):
         modulation = time + self.modulation.to(time)
         if skip:  # one layer of a pass at most, so not worth another compiled graph
             attended = attend(*self.before_attention(x, modulation, rotation, skip))
-            x, modulation = x[:, skip:].contiguous(), modulation[:, skip:].contiguous()
+            # Copies, because a view's strides would be another graph too.
+            x, modulation = (
+                t[:, skip:].clone(memory_format=torch.contiguous_format) for t in (x, modulation)
+            )
         else:
             attended = attend(*halves.before(self, x, modulation, rotation))
         if not x.shape[1]:

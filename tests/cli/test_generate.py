@@ -56,7 +56,7 @@ def test_an_official_container_needs_a_known_name_or_a_preset(generate, tmp_path
 
 
 @pytest.mark.parametrize(
-    "how", [["--order", "step_first"], ["--offload", "True"], ["--devices", "cpu,cpu", "cpu"]]
+    "how", [["--order", "step_first"], ["--offload"], ["--devices", "cpu,cpu", "cpu"]]
 )
 def test_speed_settings_leave_the_video_as_it_is(generate, how):
     assert generate("a fox", "--seconds", 3, "-o", "plain.mp4") == 0
