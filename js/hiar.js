@@ -5,6 +5,7 @@ import { app } from "../../scripts/app.js";
 import { LivePanel, NotesPanel } from "./panels.js";
 import { Run } from "./run.js";
 
+const PLAYER_HEIGHT = 260;
 const live = { height: 250, make: () => new LivePanel(steer) };
 const PANELS = {
   HiARModelLoader: { height: 60, make: () => new NotesPanel("Run to see the preset in force.") },
@@ -41,8 +42,9 @@ function receive({ detail }) {
 function after(node, name, more) {
   const before = node[name];
   node[name] = function (...values) {
-    before?.apply(this, values);
+    const result = before?.apply(this, values);
     more(...values);
+    return result;
   };
 }
 
@@ -64,6 +66,10 @@ app.registerExtension({
     node.addDOMWidget("hiar_panel", "hiar", panel.root, options).serialize = false;
     node.setSize([Math.max(node.size[0], 340), node.computeSize()[1]]);
     after(node, "onExecuted", ({ hiar }) => hiar && panel.showResult(hiar[0]));
+    // The frontend adds its player for a saved video without making room for it.
+    after(node, "addDOMWidget", () => {
+      node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1] + PLAYER_HEIGHT)]);
+    });
     after(node, "onWidgetChanged", () => panel.clear?.());
     after(node, "onRemoved", () => panel.stop?.());
   },

@@ -55,10 +55,10 @@ export class LivePanel {
   root = element(
     "div",
     "hiar-panel hiar-live",
+    this.#controls,
     this.#stage,
     this.#grid,
     element("div", "hiar-row hiar-status", this.#legend, this.#speed),
-    this.#controls,
     this.#notes,
   );
   #run;
@@ -94,7 +94,7 @@ export class LivePanel {
     this.#run = run;
     const { grid, notes = [], reply, speed, ended, token, takesPrompts } = run.state;
     this.showResult({ notes: reply ? [reply, ...notes] : notes });
-    this.#speed.textContent = ended ? [ended, speed.split(",")[0]].join(" ") : speed;
+    this.#speed.textContent = ended ? [ended, speed.split(",")[0]].filter(Boolean).join(", ") : speed;
     this.#controls.hidden = !token || Boolean(ended);
     this.#event.hidden = !takesPrompts;
     this.#grid.hidden = !grid;

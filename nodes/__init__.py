@@ -1,6 +1,11 @@
 """The ComfyUI nodes: the only code that imports the host."""
 
+from pathlib import Path
+from urllib.parse import quote
+
 from comfy_api.latest import ComfyExtension, io
+
+from nodes import EXTENSION_WEB_DIRS  # the host's nodes.py
 
 from . import steering
 from .decode import HiARDecode
@@ -16,6 +21,10 @@ from .samplers import HiARPipelineSampler, HiARSampler
 class HiARExtension(ComfyExtension):
     async def on_load(self) -> None:
         steering.add_route()
+        # The host can't serve scripts from under a name with spaces or letters outside ASCII.
+        folder = Path(__file__).parents[1].name
+        if quote(folder) != folder:
+            EXTENSION_WEB_DIRS["ComfyUI-HiAR"] = EXTENSION_WEB_DIRS.pop(folder)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hiar_core.geometry import TIME_STRIDE
 from ..hiar_core.parts import load_codec, load_text_encoder
 from ..hiar_core.render import encode_frames
 from .latents import WAN_FORMAT
@@ -39,5 +38,5 @@ class DemoVAE:
         return WAN_FORMAT.process_out(encode_frames(self._codec, as_bytes(pixels[..., :3])))
 
     def draft(self, latents: Tensor) -> Tensor:
-        """A video frame for each latent frame."""
-        return self._codec.decoding()(latents)[0, ::TIME_STRIDE]
+        """A stream's first latent frame gives a single video frame, so it is put in twice."""
+        return self._codec.decoding()(torch.cat([latents[:, :, :1], latents], 2))[0, 1:]

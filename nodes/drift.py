@@ -36,7 +36,7 @@ class HiARDrift(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="Statistics beside saturation and sharpness. They download models, "
-                    "and all four need the pack's drift extra; see its docs for their licences.",
+                    "and all four need lpips and pyiqa, which is for non-commercial use.",
                 ),
             ],
             outputs=[

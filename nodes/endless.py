@@ -1,6 +1,7 @@
 """The node that samples, decodes and writes together."""
 
 import json
+import math
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,10 @@ class HiAREndless(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, seconds: float | None = None, **inputs: Any) -> float:
+        return math.nan if seconds == 0 else 0  # a run that was ended by hand is no cached result
+
+    @classmethod
     def execute(
         cls,
         vae: Any,
@@ -100,7 +105,7 @@ class HiAREndless(io.ComfyNode):
             ):
                 codec = weights.on(job.devices[placement.decode_slot])
                 options |= {"frames": cut.frames, "skip": cut.skip, "overlap": overlap}
-                live.note(f"Saving to {Path(saved[0].subfolder, saved[0].filename)}")
+                live.note(f"File: {Path('output', saved[0].subfolder, saved[0].filename)}")
                 live.show(token=wheel.token, takesPrompts=clip is not None)
                 with closing(stream_frames(models, text, codec, size=size, **options)) as pieces:
                     for piece in pieces:

@@ -126,8 +126,8 @@ class Job:
         except MemoryError:
             placement = placed(STREAMED_WEIGHTS)
             self._live.note("The weights don't fit beside the cache: ComfyUI will stream them in.")
-        for share in placement.shares:
-            self._live.note(f"{share} (weights: {gigabytes(weights)})")
+        self._live.note(f"Expected memory, with {gigabytes(weights)} of weights:")
+        self._live.note(str(placement))
         return placement
 
     def _room(self, device: torch.device, weights: int) -> int:

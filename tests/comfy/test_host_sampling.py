@@ -199,6 +199,15 @@ def test_a_source_is_remade_from_a_later_step_at_its_own_length(host):
     assert relative_error(ours, expected(host, source=expected(host), config=config, seed=1)) < 1e-4
 
 
+def test_layers_that_cast_and_patch_their_weights_at_each_call_work(host):
+    """As they do when the host has offloaded them."""
+    graph, inputs = wan_graph()
+    inputs = with_lora(graph, inputs, "style0.safetensors")
+    model = graph.add("ModelComputeDtype", model=inputs["model"], dtype="bf16")
+    ours = sampled(host, graph, inputs, model=model)
+    assert 1e-3 < relative_error(ours, expected(host, loras=["style0.safetensors"])) < 0.03
+
+
 def test_fp8_layers_are_near_the_exact_ones_with_a_lora_and_on_two_devices(host):
     graph, inputs = wan_graph(weights="fp8 (lossy)")
     inputs = with_lora(graph, inputs, "style0.safetensors")

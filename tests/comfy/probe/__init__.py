@@ -3,6 +3,7 @@ encoder code load a small umT5, whose size it would otherwise fix at 5.7 billion
 
 import gc
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import comfy.sd
@@ -35,6 +36,11 @@ load_clip, comfy.sd.load_clip = comfy.sd.load_clip, load_small_clip
 comfy.sd.detect_te_model = lambda tensors: comfy.sd.TEModel.T5_XXL
 
 
+@PromptServer.instance.routes.get("/probe/threads")
+async def threads(request):
+    return web.json_response([thread.name for thread in threading.enumerate()])
+
+
 @PromptServer.instance.routes.get("/probe")
 async def state(request):
     gc.collect()
@@ -46,7 +52,6 @@ async def state(request):
     }
     return web.json_response(
         {
-            "threads": sorted(thread.name for thread in threading.enumerate()),
             "tensor_bytes": sum(storages.values()),
             "resident_bytes": psutil.Process().memory_info().rss,
             "loaded": len(model_management.current_loaded_models),
@@ -85,6 +90,13 @@ class ProbeText(Node):
         return ([[torch.nn.functional.pad(text, (0, 0, 0, max(0, 512 - tokens))), {}]],)
 
 
+class ProbeAnything(Node):
+    RETURN_TYPES, INPUTS = ("*",), {"text": ("STRING",)}
+
+    def run(self, text):
+        return (text,)
+
+
 class ProbeNoise(Node):
     """NOISE from a file in the input folder."""
 
@@ -93,6 +105,15 @@ class ProbeNoise(Node):
     def run(self, name):
         noise = load_file(Path(folder_paths.get_input_directory(), name))["value"]
         return (type("Noise", (), {"seed": 0, "generate_noise": lambda self, latent: noise})(),)
+
+
+class ProbeBreakDrafts(Node):
+    RETURN_TYPES, INPUTS = ("MODEL",), {"model": ("MODEL",)}
+
+    def run(self, model):
+        model = model.clone()
+        model.set_attachments("hiar", replace(model.get_attachment("hiar"), draft=lambda _: 1 / 0))
+        return (model,)
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}

@@ -1,0 +1,83 @@
+"""Every bundled workflow through the real frontend and a real ComfyUI, on small models."""
+
+import json
+import os
+
+import pytest
+from comfy_browser import SETTINGS, WORKFLOWS, Frontend
+from comfy_host import PACK
+from comfy_stand_in import RECORDING
+
+from hiar_core.video import read_frames
+
+pytestmark = pytest.mark.host
+SAMPLERS = ("HiARSampler", "HiARPipelineSampler", "HiAREndless")
+ENCODERS = ("HiAREncodeImage", "HiAREncodeVideo", "HiARContinueVideo")
+# The example video has 45 frames. The other workflows are cut to a second.
+FRAMES = {
+    "HiAR demo (no download)": 320,
+    "HiAR text to video": 320,
+    "Self-Forcing text to video": 320,
+    "HiAR continue a video": 45 + 16,
+}
+
+
+@pytest.fixture(scope="module")
+def frontend(host, browser):
+    host.call("/settings", SETTINGS)
+    frontend = Frontend(browser).visit(host.url)
+    yield frontend
+    assert not frontend.errors
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
+def test_a_workflow_makes_its_video_and_shows_it_live(host, frontend, path):
+    frontend.load(path)
+    frames = FRAMES.get(path.stem, 16)
+    for kind in SAMPLERS:
+        frontend.set(kind, **{} if frames == 320 else {"seconds": 1})
+    for kind in SAMPLERS + ENCODERS if "HiARModelLoader" in path.read_text("utf-8") else ():
+        frontend.set(kind, width=16, height=16)
+    _, reply = frontend.queue()
+    assert not reply["node_errors"]
+    outputs, event, details = host.result(reply["prompt_id"])
+    assert event == "execution_success", details
+    (node,) = (
+        node
+        for node, output in outputs.items()
+        if output.get("images") and all(image["type"] != "input" for image in output["images"])
+    )
+    (made,) = host.files(outputs, [node])
+    if made.suffix == ".mp4":
+        assert sum(1 for _ in read_frames(made, fps=None)) == frames
+    else:
+        assert outputs[node]["text"][0].count("drift") == 3
+    assert frontend.screen()
+
+
+def test_the_host_lists_every_workflow_as_a_template(host):
+    assert sorted(host.call("/workflow_templates")[PACK]) == sorted(path.stem for path in WORKFLOWS)
+
+
+def test_the_recorded_node_definitions_are_current(host):
+    """HIAR_RECORD=1 records them afresh. Stock nodes differ by release, so ours are compared."""
+    used = {node["type"] for path in WORKFLOWS for node in json.loads(path.read_bytes())["nodes"]}
+    found = {
+        name: definition
+        | {"python_module": definition["python_module"].replace(PACK, "ComfyUI-HiAR")}
+        for name, definition in host.call("/object_info").items()
+        if name in used or name.startswith("HiAR")
+    }
+    if os.environ.get("HIAR_RECORD"):
+        lines = (f"{json.dumps(name)}: {json.dumps(found[name])}" for name in sorted(found))
+        RECORDING.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+    def ours(definitions):
+        return {
+            name: (definition["input"], definition["output"])
+            for name, definition in definitions.items()
+            if name.startswith("HiAR")
+        }
+
+    assert ours(found) == ours(json.loads(RECORDING.read_bytes()))
