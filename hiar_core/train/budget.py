@@ -9,12 +9,10 @@ from ..devices import free_memory
 from ..memory import HEADROOM, Workload, gigabytes, parameter_count
 from ..wan.transformer import Architecture
 from .config import DistillConfig, TrainConfig
-from .data import Rows, is_encoded
 from .job import Job
 
 log = logging.getLogger(__name__)
 
-UMT5_BYTES = 11_400_000_000
 Budget = dict[str, int]
 
 
@@ -25,7 +23,7 @@ def check_memory(job: Job, budget: Budget) -> None:
     if total > free * HEADROOM and job.config.check_memory:
         raise MemoryError(
             f"This run needs {summary} on {job.device}. Use more GPUs, adapters (the config "
-            "hiar-lora), a smaller --size, --frames or --micro-batch, or encoded prompts. "
+            "hiar-lora), or a smaller --size, --frames or --micro-batch. "
             "To try all the same, add --no-check-memory."
         )
     log.info("Memory: %s on %s", summary, job.device)
@@ -42,20 +40,11 @@ def _whole_clip(job: Job, architecture: Architecture, batch: int, guidance: floa
     return _work(job, architecture, SamplerConfig(bidirectional=True, guidance=guidance), batch)
 
 
-def _text_encoder(job: Job, data: Sequence[Rows]) -> int:
-    raw = not is_encoded(*data)
-    here = not job.config.text_on_cpu or job.device.type == "cpu"
-    return UMT5_BYTES * (raw and here and job.config.text_encoder != "demo")
-
-
-def solving_memory(
-    job: Job, teacher: Architecture, settings: SamplerConfig, batch: int, prompts: Rows
-) -> Budget:
+def solving_memory(job: Job, teacher: Architecture, settings: SamplerConfig, batch: int) -> Budget:
     work = _whole_clip(job, teacher, batch, settings.guidance)
     return {
         "weights": parameter_count(teacher) * job.dtype.itemsize,
         "activations": work.pass_bytes + work.text_bytes,
-        "text encoder": _text_encoder(job, [prompts]),
     }
 
 
@@ -76,7 +65,6 @@ def training_memory(
     job: Job,
     config: TrainConfig,
     batch: int,
-    data: Sequence[Rows],
     trained: Sequence[Architecture],
     teacher: Architecture | None = None,
 ) -> Budget:
@@ -111,7 +99,6 @@ def training_memory(
         "weights and optimiser": weights,
         "activations": activations,
         "cache": cache,
-        "text encoder": _text_encoder(job, data),
     }
 
 

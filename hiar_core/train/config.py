@@ -1,112 +1,16 @@
 """What each command can be told. Frames here are latent frames."""
 
+# ruff: noqa: RUF009  (every default is frozen)
+
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ..config import MAX_STEPS, SamplerConfig, check_count, shifted_timesteps
+from ..config import SamplerConfig
 from ..geometry import MAX_BATCH, latent_size
 from ..wan.transformer import Architecture
-
-
-def _check_counts(config: object, **least: int) -> None:
-    for name, bound in least.items():
-        if (value := getattr(config, name)) is not None:
-            check_count(name, value, bound)
-
-
-def _check_range(config: object, low: float, high: float, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        if value is not None and not (low <= value <= high and math.isfinite(value)):
-            raise ValueError(f"{name} must be a number from {low} to {high}; got {value}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Solver:
-    """Many Euler steps with guidance, as a model that is not distilled is sampled."""
-
-    steps: int = 48
-    shift: float = 5
-    """48 steps at shift 5 pass through every one of HiAR's timesteps."""
-    guidance: float = 6
-
-    def __post_init__(self) -> None:
-        _check_range(self, 1, MAX_STEPS, "steps")
-        _check_range(self, 0.01, 100, "shift")
-
-    def sampler(self, bidirectional: bool = True) -> SamplerConfig:
-        return SamplerConfig(
-            timesteps=shifted_timesteps(self.steps, self.shift),
-            context="clean",
-            update="euler",
-            guidance=self.guidance,
-            bidirectional=bidirectional,
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Optimizer:
-    name: Literal["adamw", "muon"] = "adamw"
-    """Muon (torch 2.9 on) takes the layers' matrices and leaves the rest to AdamW."""
-    lr: float = 2e-6
-    betas: tuple[float, float] = (0.9, 0.999)
-    weight_decay: float = 0.01
-    clip: float = 10
-    """The largest gradient norm, after accumulation."""
-    warmup: int = 0
-    """Steps over which the learning rate rises from zero."""
-    decay: Literal["none", "linear", "cosine"] = "none"
-    """How the learning rate falls to zero over the run."""
-
-    def __post_init__(self) -> None:
-        _check_range(self, 0, math.inf, "lr", "weight_decay")
-        _check_range(self, 1e-12, math.inf, "clip")
-        _check_counts(self, warmup=0)
-        if not all(0 <= beta < 1 for beta in self.betas):
-            raise ValueError(f"betas must be at least 0 and below 1; got {self.betas}")
-
-    def lr_at(self, step: int, steps: int) -> float:
-        done = step / steps
-        left = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        return self.lr * min(1, (step + 1) / (self.warmup + 1)) * left[self.decay]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Monitor:
-    """Sample videos on fixed prompts and noise, with their motion and saturation."""
-
-    every: int = 200
-    """Steps between samples; 0 for none."""
-    prompts: tuple[str, ...] = ()
-    """By default the first two of the data."""
-    frames: int | None = None
-    """Of the causal samples; by default the training length."""
-
-    def __post_init__(self) -> None:
-        _check_counts(self, every=0, frames=2)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ForwardKL:
-    """HiAR's regulariser against the low-motion shortcut."""
-
-    weight: float = 0.1
-    """0 turns it off."""
-    steps: int = 1
-    """K: how many of the student's first steps it covers."""
-    attention: Literal["bidirectional", "causal"] = "bidirectional"
-    trajectories: str | None = None
-    """A folder that `trajectories` wrote, or one in HiAR's released format."""
-    make: int = 0
-    """With no folder, first make this many with the teacher, in OUT/trajectories."""
-    solver: Solver = Solver()
-    """For `make`."""
-
-    def __post_init__(self) -> None:
-        _check_range(self, 0, math.inf, "weight")
-        _check_counts(self, steps=1, make=0)
+from .groups import ForwardKL, Monitor, Optimizer, Solver, check_counts, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,11 +23,9 @@ class JobConfig:
     """The length of a training clip in latent frames."""
     vae: str = "wan"
     text_encoder: str = "umt5"
-    text_on_cpu: bool = False
-    """Run the text encoder in host memory, which saves umT5's 11 GB on the device."""
     negative_prompt: str | None = None
     """By default Wan's standard one."""
-    sampler: SamplerConfig = SamplerConfig()  # noqa: RUF009  (frozen)
+    sampler: SamplerConfig = SamplerConfig()
     """The student's steps, context, blocks and window."""
     prompts: str | None = None
     """A text file of one prompt a line, a folder that `encode` wrote, or python:MODULE.LIST."""
@@ -141,7 +43,7 @@ class JobConfig:
 
     def __post_init__(self) -> None:
         latent_size(*self.size)
-        _check_counts(self, frames=1, count=1)
+        check_counts(self, frames=1, count=1)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -157,7 +59,7 @@ class TrajectoriesConfig(JobConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_range(self, 1, MAX_BATCH, "micro_batch")
+        check_range(self, 1, MAX_BATCH, "micro_batch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,11 +98,11 @@ class TrainConfig(JobConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_counts(self, steps=1, batch=1, keep=1)
-        _check_counts(self, ema_start=0, lora_rank=0, save_every=0, snapshot_every=0)
-        _check_range(self, 1, MAX_BATCH, "micro_batch")
-        _check_range(self, 0, 0.999999, "ema")
-        _check_range(self, 1e-6, math.inf, "lora_alpha")
+        check_counts(self, steps=1, batch=1, keep=1)
+        check_counts(self, ema_start=0, lora_rank=0, save_every=0, snapshot_every=0)
+        check_range(self, 1, MAX_BATCH, "micro_batch")
+        check_range(self, 0, 0.999999, "ema")
+        check_range(self, 1e-6, math.inf, "lora_alpha")
 
     @property
     def settings(self) -> SamplerConfig:
@@ -217,7 +119,7 @@ class InitConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_range(self, 0, 1, "first_frame")
+        check_range(self, 0, 1, "first_frame")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,8 +139,8 @@ class FinetuneConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_range(self, 0, 1, "prompt_dropout", "first_frame")
-        _check_range(self, 0.01, 100, "shift")
+        check_range(self, 0, 1, "prompt_dropout", "first_frame")
+        check_range(self, 0.01, 100, "shift")
 
     @property
     def settings(self) -> SamplerConfig:
@@ -274,6 +176,6 @@ class DistillConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_counts(self, critic_steps=1, rollout_frames=self.frames)
-        _check_range(self, 0.01, 100, "shift")
-        _check_range(self, 0, 100, "guidance")
+        check_counts(self, critic_steps=1, rollout_frames=self.frames)
+        check_range(self, 0.01, 100, "shift")
+        check_range(self, 0, 100, "guidance")

@@ -52,10 +52,6 @@ def open_store(source: str, config: JobConfig, kind: str | None = None) -> Store
     return store
 
 
-def is_encoded(*sources: Rows) -> bool:
-    return all(isinstance(rows, Store) for rows in sources)
-
-
 def _check_shape(source: str, shape: Sequence[int], config: JobConfig) -> None:
     frames, height, width = shape[-3:]
     if (frames, height, width) != config.shape:

@@ -155,9 +155,8 @@ def distill(config: DistillConfig, cluster: Cluster) -> None:
         saved = open_trajectories(kl.trajectories, config, kl.steps)
     run = Training(config, cluster, "student")
     critic_size, teacher_size = (run.describe(name)[0] for name in (config.critic, config.teacher))
-    sources = [rows for rows in (prompts, *saved[:1]) if rows is not None]
     trained = [run.architecture, critic_size]
-    check_memory(run, training_memory(run, config, run.micro_batch, sources, trained, teacher_size))
+    check_memory(run, training_memory(run, config, run.micro_batch, trained, teacher_size))
     data = open_videos(run) if prompts is None else prompts
     if kl.weight and not saved:
         folder, at_once = config.out / "trajectories", run.micro_batch

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..geometry import CHANNELS
@@ -15,7 +16,7 @@ from .store import INDEX, Row, Store, fill
 
 log = logging.getLogger(__name__)
 
-PROMPTS_AT_ONCE = 16
+PROMPTS_AT_ONCE = 64  # umT5's weights cross to the device once for each call
 
 
 def fingerprint(items: Sequence[str]) -> str:
@@ -68,8 +69,9 @@ def _encode_videos(job: Job, source: str, folder: Path) -> Store:
         footage.check()
 
     def make(numbers: range) -> list[Row]:
-        caption, pixels = footage[numbers[0]]
-        return [Row(caption, job.encoded([caption])[0], job.codec.encoding()(pixels[None])[0])]
+        clips = (footage[number] for number in numbers)
+        rows = [Row(text, latents=job.codec.encoding()(pixels[None])[0]) for text, pixels in clips]
+        return [replace(row, text=text) for row, text in zip(rows, job.texts(rows), strict=True)]
 
     index = {
         "kind": "videos",
@@ -79,4 +81,4 @@ def _encode_videos(job: Job, source: str, folder: Path) -> Store:
         "text_encoder": config.text_encoder,
         "vae": config.vae,
     }
-    return fill(folder, job.cluster, index, make, job.negative)
+    return fill(folder, job.cluster, index, make, job.negative, PROMPTS_AT_ONCE)

@@ -18,7 +18,7 @@ from .networks import velocity
 
 def finetune(config: FinetuneConfig, cluster: Cluster) -> None:
     run = Training(config, cluster, "student" if config.causal else "teacher")
-    check_memory(run, training_memory(run, config, run.micro_batch, [], [run.architecture]))
+    check_memory(run, training_memory(run, config, run.micro_batch, [run.architecture]))
     videos = open_videos(run)
     negative = run.negative(videos)
     run.prepare([videos])

@@ -24,7 +24,7 @@ def init(config: InitConfig, cluster: Cluster) -> None:
     if saved_levels[-1]:
         raise ValueError(f"{config.trajectories} stops short of the clean video: make whole ones")
     run = Training(config, cluster, "initialisation")
-    check_memory(run, training_memory(run, config, run.micro_batch, [data], [run.architecture]))
+    check_memory(run, training_memory(run, config, run.micro_batch, [run.architecture]))
     run.prepare([data])
     student = run.student()
     levels = torch.tensor(sampler.levels, device=run.device)

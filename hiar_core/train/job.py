@@ -47,11 +47,7 @@ class Job:
 
     @cached_property
     def _encoder(self) -> TextEncoder:
-        device = "cpu" if self.config.text_on_cpu else self.device
-        return load_text_encoder(self.config.text_encoder, device)
-
-    def free_text_encoder(self) -> None:
-        vars(self).pop("_encoder", None)
+        return load_text_encoder(self.config.text_encoder, self.device)
 
     def describe(self, name: str) -> tuple[Architecture, Card]:
         """A model, checked against the config. A released one is known without its download."""

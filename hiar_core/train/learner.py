@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..wan.transformer import WanTransformer
 from .cluster import whole
-from .config import Optimizer
+from .groups import Optimizer
 
 
 class Learner:

@@ -17,7 +17,7 @@ from ..checkpoints.quantisation import dequantised
 from ..wan.transformer import Architecture, WanTransformer
 from .cluster import Cluster, whole
 from .config import TrainConfig
-from .data import Rows, is_encoded
+from .data import Rows
 from .draws import Draws
 from .job import Job
 from .learner import Learner
@@ -72,16 +72,11 @@ class Training(Job):
         )
 
     def prepare(self, sources: Sequence[Rows], *others: Architecture) -> None:
-        """Do all that needs the text encoder before the networks take its place, if they can.
-
-        The first source gives the default sample prompts.
-        """
+        """The last checks before weights load. The first source gives the sample prompts."""
         for rows in sources:
             self.check_text(rows, self.architecture, *others)
         if self.config.monitor.every:
             self._samples = Samples(self, self.config, sources[0])
-        if is_encoded(*sources):
-            self.free_text_encoder()
 
     def network(self, name: str, *, trained: bool) -> WanTransformer:
         checkpoint = read_checkpoint(name)
@@ -112,7 +107,7 @@ class Training(Job):
             leads, first = self.cluster.leads, checkpoints.step
             journal = stack.enter_context(closing(Journal(config.out, first, config.steps, leads)))
             for step in range(first + 1, config.steps + 1):
-                values = {}
+                values: dict[str, float] = {}
                 for objective in objectives:
                     if (step - 1) % objective.every == 0:
                         values |= self._learn(objective, step - 1)

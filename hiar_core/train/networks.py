@@ -38,7 +38,7 @@ def build(
     *,
     trained: bool,
 ) -> WanTransformer:
-    """Frozen weights are in the compute dtype, and are `tensors` themselves where those already fit.
+    """Frozen weights take the compute dtype, and are not copied if they already suit.
 
     Weights reach the device a layer at a time, so a sharded model is never whole on any rank.
     """
@@ -59,7 +59,8 @@ def build(
                 setattr(unit.get_submodule(owner), name, nn.Parameter(moved, weight.requires_grad))
         if unit is not model:
             halves = _compiled() if config.compile else EAGER
-            unit.forward = partial(_layer, unit.forward, halves, config.activation_checkpointing)
+            wrapped = partial(_layer, unit.forward, halves, config.activation_checkpointing)
+            unit.forward = wrapped  # type: ignore[method-assign]
         if cluster.size > 1:
             _shard(unit, cluster.mesh(config.sharding), dtype)
     return model

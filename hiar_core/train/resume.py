@@ -23,7 +23,7 @@ VERSION = 1
 MODEL = "model.safetensors"
 SNAPSHOTS = "snapshots"
 FREE = {
-    *("out", "steps", "device", "precision", "text_on_cpu", "check_memory", "micro_batch"),
+    *("out", "steps", "device", "precision", "check_memory", "micro_batch"),
     *("activation_checkpointing", "compile", "sharding", "save_every", "keep", "snapshot_every"),
     *("export_dtype", "monitor"),
 }

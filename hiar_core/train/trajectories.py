@@ -18,9 +18,10 @@ from ..stage import Stage
 from ..wan.transformer import WanTransformer
 from .budget import check_memory, solving_memory
 from .cluster import Cluster
-from .config import Solver, TrajectoriesConfig
+from .config import TrajectoriesConfig
 from .data import Rows, open_prompts, saved_steps
 from .encode import prompts_fingerprint
+from .groups import Solver
 from .job import Job
 from .networks import fastest_kernel
 from .store import Row, Store, fill
@@ -79,7 +80,7 @@ def make_trajectories(
     config, settings = job.config, solver.sampler()
     saves = saved_steps(settings, config.sampler)[: steps and steps + 1]
     architecture, _ = job.describe(teacher)
-    check_memory(job, solving_memory(job, architecture, settings, at_once, prompts))
+    check_memory(job, solving_memory(job, architecture, settings, at_once))
     negative = cache(lambda: job.negative(prompts))
 
     @cache

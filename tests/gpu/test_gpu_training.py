@@ -7,7 +7,8 @@ from seeded_models import relative_error, small_model, small_text
 from hiar_core import SamplerConfig
 from hiar_core.flow import seeded_noise
 from hiar_core.train.cluster import Cluster
-from hiar_core.train.config import Optimizer, TrainConfig
+from hiar_core.train.config import TrainConfig
+from hiar_core.train.groups import Optimizer
 from hiar_core.train.job import Job
 from hiar_core.train.learner import Learner
 from hiar_core.train.networks import build

@@ -6,7 +6,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 
 from hiar_core import SamplerConfig
 from hiar_core.train import losses
-from hiar_core.train.config import Solver
+from hiar_core.train.groups import Solver
 from hiar_core.train.rollout import rollout
 from hiar_core.train.trajectories import solve
 from hiar_core.wan.transformer import Architecture

@@ -88,7 +88,6 @@ def test_memory_is_checked_before_any_download(recipe, tmp_path, monkeypatch, ca
         raise ReachedError
 
     monkeypatch.setattr(budget, "free_memory", lambda device: 24 * 10**9)
-    monkeypatch.setattr(budget, "UMT5_BYTES", 0)  # as on a GPU, with umT5 in host memory
     monkeypatch.setattr("hiar_core.train.job.read_checkpoint", None)
     monkeypatch.setattr("hiar_core.train.distill.make_trajectories", reached)
     options = ["--prompts", str(recipe.parent / "prompts.txt"), "--out", str(tmp_path)]

@@ -9,7 +9,7 @@ from hiar_core import load_model, sample
 from hiar_core.demo import world
 from hiar_core.demo.vocabulary import Vocabulary
 from hiar_core.train import store
-from hiar_core.train.config import Solver
+from hiar_core.train.groups import Solver
 from hiar_core.train.store import Store
 from hiar_core.video import VideoWriter
 

@@ -8,8 +8,8 @@ from hiar_core import SamplerConfig
 from hiar_core.cache import block_causal
 from hiar_core.flow import seeded_noise
 from hiar_core.train import losses
-from hiar_core.train.config import Optimizer
 from hiar_core.train.draws import Draws
+from hiar_core.train.groups import Optimizer
 from hiar_core.train.learner import Learner
 from hiar_core.train.networks import guided_velocity, velocity
 from hiar_core.wan.transformer import full_attention

@@ -93,7 +93,7 @@ def counted_and_estimated(name, architecture):
             for weight in learner.masters.values():
                 weight.grad = None
         del moments
-    budget = training_memory(job, config, 1, [], [architecture] * 2, architecture)
+    budget = training_memory(job, config, 1, [architecture] * 2, architecture)
     return peak.most, sum(budget.values())
 
 

@@ -1,6 +1,5 @@
 # One 24 GB GPU. No paper gives these learning rates, and they are not tuned on the real weights.
 extends: hiar
-text_on_cpu: true
 
 distill:
   model: hiar
