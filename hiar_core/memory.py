@@ -173,10 +173,10 @@ def estimate(
         peak = max(held + work.pass_bytes, sum(work.decoder))
     else:
         peak = held + work.decoder.state + max(work.pass_bytes, work.decoder.working)
-    # torch rounds each pinned allocation up to a power of two.
-    pinned_ring = 1 << (work.ring_bytes - 1).bit_length()
     waiting = (work.blocks or 0) * work.block_bytes if order == "step_first" else 0
-    return Plan(order, host_layers, peak, caches * host_layers * pinned_ring + waiting, decode_last)
+    return Plan(
+        order, host_layers, peak, caches * host_layers * work.ring_bytes + waiting, decode_last
+    )
 
 
 def _candidates(work: Workload, order: Order, stages: int, offload: bool | None) -> Iterator[Plan]:

@@ -1,10 +1,15 @@
 """Where a ring cache's tensors live: on the device, or in host memory with prefetch."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+CHUNK_BYTES = 2**30
 
 
 def _empty_ring(keys: Tensor, slots: int) -> Tensor:
@@ -12,6 +17,23 @@ def _empty_ring(keys: Tensor, slots: int) -> Tensor:
     which is how attention reads them."""
     batch, _, tokens, heads, head_dim = keys.shape
     return keys.new_empty(2, batch, heads, slots, tokens, head_dim).permute(0, 1, 3, 4, 2, 5)
+
+
+def _host_slots(like: Tensor, count: int) -> list[Tensor]:
+    """Contiguous host tensors, packed into powers of two to which torch rounds pinned memory up."""
+    slots: list[Tensor] = []
+    pinned = like.is_cuda
+    while wanted := count - len(slots):
+        size = 1 << (min(wanted * like.nbytes, CHUNK_BYTES).bit_length() - 1)
+        shape = (max(1, size // like.nbytes), *like.shape)
+        try:
+            slots.extend(torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=pinned))
+        except RuntimeError:  # Windows pins about half of the RAM at most
+            if not pinned:
+                raise
+            log.warning("No more memory can be pinned, so part of the cache will copy slowly.")
+            pinned = False
+    return slots
 
 
 class Ferry:
@@ -50,6 +72,7 @@ class Rings:
     def __init__(self, slots: int, host_layers: int, ferry: Ferry) -> None:
         self._slots, self._host_layers, self._ferry = slots, host_layers, ferry
         self._rings: dict[int, Tensor] = {}
+        self._host: list[Tensor] = []
 
     @contextmanager
     def visit(self, layer: int, keys: Tensor, stored: int, written: list[int]) -> Iterator[Tensor]:
@@ -66,36 +89,27 @@ class Rings:
             yield self._rings[layer]
             return
 
-        def ends(layer: int) -> tuple[Tensor, Tensor]:
-            # Slot first, and copied a slot at a time: each is then one piece of pinned memory,
-            # which an asynchronous copy needs, and the change of layout takes little room.
-            on_device = self._ferry.ring(layer, keys, self._slots).movedim(2, 0)
-            if layer not in self._rings:
-                self._rings[layer] = torch.empty(
-                    on_device.shape, dtype=keys.dtype, device="cpu", pin_memory=keys.is_cuda
-                )
-            return on_device, self._rings[layer]
-
-        def fetch(layer: int) -> None:
-            on_device, on_host = ends(layer)
-            for slot in range(stored):
-                on_device[slot].copy_(on_host[slot], non_blocking=keys.is_cuda)
-
-        def store(layer: int) -> None:
-            on_device, on_host = ends(layer)
-            for slot in written:
-                on_host[slot].copy_(on_device[slot], non_blocking=keys.is_cuda)
+        def copy(layer: int, slots: Iterable[int], *, back: bool) -> None:
+            # A slot at a time: each is one piece of pinned memory, which an asynchronous copy
+            # needs, and the change of layout takes little room on the device.
+            ring = self._ferry.ring(layer, keys, self._slots)
+            if not self._host:
+                self._host = _host_slots(ring[:, :, 0], self._host_layers * self._slots)
+            for slot in slots:
+                on_device, on_host = ring[:, :, slot], self._host[layer * self._slots + slot]
+                target, source = (on_host, on_device) if back else (on_device, on_host)
+                target.copy_(source, non_blocking=keys.is_cuda)
 
         ring, last = self._ferry.ring(layer, keys, self._slots), self._host_layers - 1
         if layer == 0:
             with self._ferry.copying():
-                fetch(0)
+                copy(0, range(stored), back=False)
         with self._ferry.copying():
             if layer > 0:
-                store(layer - 1)
+                copy(layer - 1, written, back=True)
             if layer < last:
-                fetch(layer + 1)
+                copy(layer + 1, range(stored), back=False)
         yield ring
         if layer == last:
             with self._ferry.copying():
-                store(layer)
+                copy(layer, written, back=True)
