@@ -31,6 +31,7 @@ PAUSE_SECONDS = 0.2
 TIME_SHARE = 0.015
 """Of the run's time, the most that pictures may take. A newer draft replaces one that waits."""
 MOST_WAITING = 128
+PICTURES_A_MESSAGE = 32
 PICTURE_SIDE = 416
 
 
@@ -51,7 +52,7 @@ class Live:
         self._progress, self._bar = Progress(), ProgressBar(1, self._node)
         self._still: Any = None
         self._draw: Callable[[Tensor], Tensor] = _colours
-        self._lock, self._over = threading.Lock(), threading.Event()
+        self._lock, self._over = threading.Lock(), False
         self._cells: list[tuple[int, int, int]] = []
         self._waiting: dict[int, tuple[Tensor, dict[str, Any]]] = {}
         self._pieces = 0
@@ -65,7 +66,7 @@ class Live:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         cancelled = kind is model_management.InterruptProcessingException
         self.show(ended="cancelled" if cancelled else "failed" if kind else "finished")
-        self._over.set()
+        self._over = True
 
     def show(self, **fields: Any) -> None:
         self._state = self._state | fields
@@ -136,20 +137,26 @@ class Live:
                 del self._waiting[next(iter(self._waiting))]
 
     def _publish(self) -> None:
+        """Pictures that a quick run had no time for follow once the server is idle."""
         began, spent = time.perf_counter(), 0.0
+
+        def may_draw() -> bool:
+            in_budget = spent <= TIME_SHARE * (time.perf_counter() - began)
+            return in_budget or not self._server.prompt_queue.get_tasks_remaining()
+
         while True:
-            over = self._over.wait(PAUSE_SECONDS)
+            time.sleep(PAUSE_SECONDS)
+            over = self._over
             with self._lock:
                 cells, self._cells = self._cells, []
             pictures = []
-            # Once a run has finished, its last pictures no longer hold anything up.
-            while self._waiting and (over or spent <= TIME_SHARE * (time.perf_counter() - began)):
-                spent -= time.thread_time()
+            while self._waiting and len(pictures) < PICTURES_A_MESSAGE and may_draw():
+                spent -= time.perf_counter()
                 pictures.append(self._picture())
-                spent += time.thread_time()
+                spent += time.perf_counter()
             if cells or pictures:
                 self._send(cells=cells, pictures=pictures)
-            if over:
+            if over and not self._waiting:
                 return
 
     def _picture(self) -> dict[str, Any]:
