@@ -19,7 +19,7 @@ from .geometry import (
     latent_frames,
     latent_size,
 )
-from .wan.transformer import Architecture, WanTransformer
+from .wan.transformer import Architecture, empty_model
 
 HEADROOM = 0.95
 """The share of free memory that a plan may take; the rest is for fragmentation and workspaces."""
@@ -30,8 +30,7 @@ def gigabytes(count: float) -> str:
 
 
 def parameter_count(architecture: Architecture) -> int:
-    with torch.device("meta"):
-        return sum(p.numel() for p in WanTransformer(architecture).parameters())
+    return sum(p.numel() for p in empty_model(architecture).parameters())
 
 
 @dataclass(frozen=True, kw_only=True)

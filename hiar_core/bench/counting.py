@@ -15,7 +15,7 @@ from ..geometry import CHANNELS
 from ..memory import Workload
 from ..rings import Ferry, Rings
 from ..wan.layer import Text
-from ..wan.transformer import WanTransformer
+from ..wan.transformer import empty_model
 
 _HEAVY = ("mm", "addmm", "bmm", "convolution")
 
@@ -60,8 +60,7 @@ def count_layer(work: Workload) -> Counter:
     """One eager layer of a denoising pass, as the CPU would run it on a warm cache."""
     config, (_, height, width), cpu = work.config, work.shape, torch.device("cpu")
     frames, counter = config.block_frames, Counter(cpu)
-    with torch.device("meta"):
-        model = WanTransformer(replace(work.architecture, layers=1)).to(work.dtype)
+    model = empty_model(replace(work.architecture, layers=1)).to(work.dtype)
     with FakeTensorMode(), torch.no_grad():
         weights = {n: torch.empty(p.shape, dtype=p.dtype) for n, p in model.named_parameters()}
         model.load_state_dict(weights, assign=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..wan.tiny_vae import TinyDecoder
-from ..wan.transformer import Architecture, WanTransformer
+from ..wan.transformer import Architecture, WanTransformer, empty_model
 from ..wan.vae import WanVAE
 
 
@@ -30,8 +30,7 @@ def _seeded(module: nn.Module, device: torch.device, dtype: torch.dtype) -> dict
 def seeded_transformer(
     architecture: Architecture, device: torch.device, dtype: torch.dtype
 ) -> WanTransformer:
-    with torch.device("meta"):
-        model = WanTransformer(architecture).requires_grad_(False)
+    model = empty_model(architecture).requires_grad_(False)
     model.load_state_dict(_seeded(model, device, dtype), assign=True)
     return model
 

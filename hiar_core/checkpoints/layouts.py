@@ -5,13 +5,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
 from ..config import check_count
 from ..geometry import CHANNELS, PATCH
-from ..wan.transformer import Architecture, WanTransformer
+from ..wan.transformer import Architecture, empty_model
 from .reading import json_object, read_json
 
 _WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
@@ -86,20 +84,6 @@ def in_wan_layout(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def some(names: Collection[str]) -> str:
     shown = ", ".join(sorted(names)[:3])
     return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
-
-
-class _NoDraws(TorchFunctionMode):
-    """Skips random initialisation, which on the meta device takes seconds to import sympy."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (nn.init.kaiming_uniform_, nn.init.uniform_):
-            return kwargs["tensor"]
-        return (torch.empty if func is torch.randn else func)(*args, **kwargs or {})
-
-
-def empty_model(architecture: Architecture) -> WanTransformer:
-    with torch.device("meta"), _NoDraws():
-        return WanTransformer(architecture)
 
 
 def transformer_path(path: Path) -> Path:

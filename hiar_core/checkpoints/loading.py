@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 
 from ..devices import Device, default_dtype, find_device, free_memory
-from ..wan.transformer import WanTransformer
+from ..wan.transformer import WanTransformer, empty_model
 from .checkpoint import Checkpoint, LoraChoice, read_checkpoint
 from .hub import readable_size
-from .layouts import empty_model
 
 logger = logging.getLogger(__name__)
 

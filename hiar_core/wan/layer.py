@@ -31,6 +31,10 @@ class Text:
         return self._kept[owner]
 
 
+def new_modulation(vectors: int, dim: int) -> nn.Parameter:
+    return nn.Parameter(nn.init.normal_(torch.empty(1, vectors, dim), std=dim**-0.5))
+
+
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=EPS).to(x.dtype), 1 + scale)
 
@@ -64,7 +68,7 @@ class Layer(nn.Module):
         self.ffn = nn.Sequential(
             nn.Linear(dim, ffn_dim), nn.GELU(approximate="tanh"), nn.Linear(ffn_dim, dim)
         )
-        self.modulation = nn.Parameter(torch.randn(1, 6, dim) / dim**0.5)
+        self.modulation = new_modulation(6, dim)
 
     def before_attention(
         self, x: Tensor, modulation: Tensor, rotation: Tensor, skip: int = 0

@@ -37,10 +37,8 @@ def _weights(layer: nn.Conv2d) -> Convolution:
 
 def _recall(frames: Frames, history: Frames, *layers: Convolution) -> tuple[Frames, Frames]:
     """A residual block that sees each frame beside the one before it."""
-    outputs = []
-    for past, frame in zip(
-        [*(history or [torch.zeros_like(frames[0])]), *frames], frames, strict=False
-    ):
+    outputs, pasts = [], [history[0] if history else torch.zeros_like(frames[0]), *frames[:-1]]
+    for past, frame in zip(pasts, frames, strict=True):
         hidden = convolve(torch.cat([frame, past], -1), *layers[0]).relu_()
         hidden = convolve(hidden, *layers[1]).relu_()
         outputs.append(convolve(hidden, *layers[2]).add_(frame).relu_())

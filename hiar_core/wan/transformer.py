@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..config import SamplerConfig
 from ..geometry import CHANNELS, PATCH
 from .attention import attention
-from .layer import EAGER, Halves, Layer, Text, modulate
+from .layer import EAGER, Halves, Layer, Text, modulate, new_modulation
 from .rope import rotation_table
 
 TIME_FEATURES = 256
@@ -59,7 +60,7 @@ class Head(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.head = nn.Linear(dim, PATCH * PATCH * CHANNELS)
-        self.modulation = nn.Parameter(torch.randn(1, 2, dim) / dim**0.5)
+        self.modulation = new_modulation(2, dim)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         shift, scale = (time[:, :, None, None] + self.modulation.to(time)).unbind(3)
@@ -149,3 +150,18 @@ class WanTransformer(nn.Module):
             return latents[:, :, :0]
         x = self.head(x, time[:, skip:])
         return rearrange(x, "b f (r c) (i j d) -> b d f (r i) (c j)", r=rows, i=PATCH, j=PATCH)
+
+
+class _NoDraws(TorchFunctionMode):
+    """Skips random initialisation, which on the meta device takes seconds to import sympy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_):
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
+def empty_model(architecture: Architecture) -> WanTransformer:
+    """On the meta device: names and shapes, for weights to be assigned to."""
+    with torch.device("meta"), _NoDraws():
+        return WanTransformer(architecture)

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, hf_hub_url
 from model_files import assert_same, loaded, weights, write
 
 from hiar_core.checkpoints import read_checkpoint
@@ -48,6 +48,10 @@ def hub(tmp_path, monkeypatch, caplog):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        # Older clients keep a copy. No test may go on if it would reach the real hub.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert hf_hub_url("a/b", "c").startswith(address)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
