@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from numbers import Integral
 from typing import Literal, get_args
 
 Context = Literal["matched", "input", "estimate", "clean"]
@@ -20,7 +21,7 @@ def check_choice(name: str, value: object, choices: object) -> None:
 
 
 def check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or value < least:
+    if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
 
 
@@ -69,6 +70,8 @@ class SamplerConfig:
                 "timesteps must fall from at most 1000 and stay above 0 (the last step always "
                 f"ends at 0); got {self.timesteps}"
             )
+        if self.steps > 1 and self.timesteps[0] <= 1:
+            raise ValueError(f"timesteps are out of 1000, not out of 1; got {self.timesteps}")
         if self.clean_timesteps is not None:
             object.__setattr__(self, "clean_timesteps", self.for_clean_blocks().timesteps)
         check_choice("context", self.context, Context)
@@ -115,6 +118,12 @@ class SamplerConfig:
             "estimate": 0.0,
             "clean": self.context_timestep,
         }[self.context]
+
+    def warning_against(self, trained: "SamplerConfig") -> str | None:
+        """What to tell a user whose blocks, window or sinks are not those of the weights."""
+        names = ("block_frames", "window_frames", "sink_frames")
+        changed = " or ".join(n for n in names if getattr(self, n) != getattr(trained, n))
+        return f"The model was not trained with this {changed}: may flicker." if changed else None
 
     def for_clean_blocks(self) -> "SamplerConfig":
         timesteps = self.timesteps if self.clean_timesteps is None else self.clean_timesteps

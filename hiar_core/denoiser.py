@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .cache import Cache
+from .devices import upload
 from .wan.attention import SDPA, Kernel, prioritised
 from .wan.layer import EAGER, Halves, Text
 from .wan.transformer import WanTransformer, full_attention
@@ -63,7 +64,7 @@ class Denoiser:
         with prioritised(self.kernel):
             velocity = self._model(
                 torch.cat([latents, latents]) if guided else latents,
-                timesteps.to(self.device, non_blocking=True),
+                upload(timesteps, self.device),
                 self._prepare(first.text, len(latents)),
                 cache.open(first.start, latents.shape[2]) if cache else full_attention,
                 start=first.start,

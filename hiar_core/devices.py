@@ -54,6 +54,11 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting where that is safe: MPS would read a temporary after it is freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def synchronize(device: torch.device) -> None:
     if device.type in ("cuda", "mps"):
         torch.accelerator.synchronize(device)

@@ -28,13 +28,17 @@ def keyed_generator(*key: object) -> torch.Generator:
     return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
 
 
-def seeded_noise(seed: int) -> Noise:
-    """Noise that is the same on any device and in any order. Batch item i uses seed + i."""
+def seeded_noise(seed: int, continues: int = 0) -> Noise:
+    """Noise that is the same on any device and in any order. Batch item i uses seed + i.
+
+    `continues` is the frame count of a video file that the run carries on. Blocks count from that
+    file's last window, so without it each continuation would replay the one before.
+    """
 
     def noise(block: int, step: int, shape: tuple[int, ...]) -> Tensor:
-        keys = (keyed_generator(int(seed) + item, block, step) for item in range(shape[0]))
+        keys = (keyed_generator(int(seed) + i, continues + block, step) for i in range(shape[0]))
         return torch.stack(
-            [torch.randn(shape[1:], generator=key, dtype=torch.float32) for key in keys]
+            [torch.randn(shape[1:], generator=k, dtype=torch.float32, device="cpu") for k in keys]
         )
 
     return noise

@@ -56,3 +56,10 @@ def parse_size(text: str) -> tuple[int, int]:
     width, height = map(int, match.groups())
     latent_size(width, height)
     return width, height
+
+
+def size_within(size: tuple[int, int], limit: tuple[int, int]) -> tuple[int, int]:
+    """The usable (width, height) nearest in shape to `size`, with about `limit`'s area at most."""
+    scale = min(1, math.sqrt(math.prod(limit) / math.prod(size)))
+    width, height = (max(1, round(side * scale / SIZE_MULTIPLE)) * SIZE_MULTIPLE for side in size)
+    return width, height

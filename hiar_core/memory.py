@@ -103,6 +103,10 @@ class Workload:
         return 2 * self.slots * self._frame_tokens * self.architecture.dim * self._row_bytes
 
     @property
+    def cache_bytes(self) -> int:
+        return self.architecture.layers * self.ring_bytes
+
+    @property
     def text_bytes(self) -> int:
         a = self.architecture
         return (

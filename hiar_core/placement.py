@@ -1,5 +1,6 @@
 """Which device takes which steps, and which one decodes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,8 +12,9 @@ from .config import Order, check_choice
 from .devices import device_name, free_memory, matmul_rate
 from .memory import Plan, Workload
 
-DECODER_COST = 1.1
-"""A decoded block in stages: the Wan VAE does half a stage's FLOPs at about half its rate."""
+DECODER_COST = 1.5
+"""Decoding's time in stages, for a decoder that takes as much memory as a cache. Time follows
+memory closely enough: beside a 1.3B stage this gives 0.8 for the Wan VAE and 0.1 for TAEHV."""
 OFFLOAD_COST = 1.1
 """Enough to prefer, of two equal devices, the one that holds its caches itself."""
 
@@ -55,6 +57,7 @@ def place(
     order: Order = "auto",
     offload: bool | None = None,
     speeds: Sequence[float] | None = None,
+    host_free: int | None = None,
 ) -> Placement:
     """Share out the stages so that the busiest device is as little busy as memory allows.
 
@@ -62,17 +65,18 @@ def place(
         free: each device's bytes once the weights are on it.
         order: matters on one device only; several always form a pipeline.
         speeds: relative rates of the devices, measured here if they are of different kinds.
+        host_free: the host memory that each may use; by default an equal part of what is free.
     """
     _check(work, order, len(devices))
     stages = work.config.stages
-    host_free = free_memory(torch.device("cpu")) // len(devices)
+    host = free_memory(torch.device("cpu")) // len(devices) if host_free is None else host_free
 
     def plan(slot: int, decodes: bool, count: int | None) -> Plan:
         on_cpu = devices[slot].type == "cpu"
         return memory.plan(
             work if decodes else replace(work, decoder=DecoderMemory()),
             free[slot],
-            host_free,
+            host,
             order=order if count is None and len(stages) > 1 else "block_first",
             stages=count,
             offload=bool(offload) if on_cpu else offload,
@@ -82,7 +86,7 @@ def place(
         return Placement([Share(0, devices[0], stages, plan(0, True, None))], 0)
 
     rates = speeds or _speeds(devices, work.dtype)
-    decoding = DECODER_COST if any(work.decoder) else 0
+    decoding = DECODER_COST * sum(work.decoder) / (work.cache_bytes or math.inf)
 
     def load(slot: int, decodes: bool, count: int) -> float:
         """The time that the device spends on a block; infinite if that does not fit."""
@@ -91,7 +95,7 @@ def place(
         try:
             offloaded = plan(slot, decodes, count).host_layers
         except MemoryError:
-            return float("inf")
+            return math.inf
         return (count * (OFFLOAD_COST if offloaded else 1) + decodes * decoding) / rates[slot]
 
     def deal(decode_slot: int) -> tuple[float, list[int], int]:

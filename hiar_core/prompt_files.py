@@ -10,7 +10,7 @@ _EVENT = re.compile(
     r"""\[?
     (?: (?P<clock>(?:\d+[:：]){1,2}[0-5]\d(?:[.,]\d+)?) | (?P<seconds>\d+(?:[.,]\d+)?)\s?s )
     (?: \]\s* | \s*[:：–—]\s+ | \s+-\s+ | \s+ )
-    (?P<text>\S.*)""",
+    (?P<text>(?!(?:[-–—]\s*)?\d+[:：]\d\d)\S.*)  # and no span of times""",
     re.VERBOSE,
 )
 

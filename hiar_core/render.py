@@ -12,10 +12,10 @@ from torch import Tensor
 
 from .codec import Codec, Decoder
 from .config import SamplerConfig
-from .flow import seeded_noise
+from .flow import Noise, seeded_noise
 from .geometry import TIME_STRIDE, latent_frames, latent_size, video_frames
 from .run import Cell
-from .sampler import stream
+from .sampler import sample, stream
 from .timeline import Timeline
 from .wan.transformer import WanTransformer
 
@@ -46,6 +46,7 @@ def stream_frames(
     """
     length = None if frames is None else latent_frames(skip + frames)
     shape = (length, *latent_size(*size))
+    options["decoder"] = codec
     if overlap:
         check_overlap(config, overlap, codec)
         assert isinstance(codec, Codec)
@@ -94,6 +95,7 @@ def _overlapping(
     overlap: int,
     *,
     seed: int = 0,
+    noise: Noise | None = None,
     prefix: Tensor | None = None,
     on_step: Callable[[Cell], None] = lambda cell: None,
     **options: Any,
@@ -102,31 +104,30 @@ def _overlapping(
     if options.get("source") is not None or options.get("ranks"):
         raise ValueError("overlap works neither with a source video nor across processes")
     length, *size = shape
-    window, block, noise = config.window_frames, config.block_frames, seeded_noise(seed)
+    window, block, drawn = config.window_frames, config.block_frames, noise or seeded_noise(seed)
     if prefix is not None and prefix.shape[2] >= window:
         raise ValueError(f"with overlap, the prefix must be under a window of {window} frames")
     timeline = text if isinstance(text, Timeline) else Timeline(text)
     stride, blocks = window - overlap, None if length is None else -(-length // block)
-    for start in itertools.count(0, stride):
-        last = length is not None and length - start <= window
+
+    def sample_window(start: int, frames: int, prefix: Tensor | None) -> Tensor:
         first = start // block
-        latents = torch.cat(
-            list(
-                stream(
-                    model,
-                    timeline.seen_from(start),
-                    shape=(length - start if length and last else window, size[0], size[1]),
-                    config=config,
-                    prefix=prefix,
-                    noise=lambda n, step, shape: noise(first + n, step, shape),  # noqa: B023
-                    on_step=lambda c: on_step(replace(c, block=first + c.block, blocks=blocks)),  # noqa: B023
-                    **options,
-                )
-            ),
-            2,
+        return sample(
+            model,
+            timeline.seen_from(start),
+            shape=(frames, size[0], size[1]),
+            config=config,
+            prefix=prefix,
+            noise=lambda index, step, shape: drawn(first + index, step, shape),
+            on_step=lambda cell: on_step(replace(cell, block=first + cell.block, blocks=blocks)),
+            **options,
         )
+
+    for start in itertools.count(0, stride):
+        left = window + 1 if length is None else length - start
+        latents = sample_window(start, min(left, window), prefix)
         pixels = codec.decoding(compile=options.get("compile", False))(latents)
-        if last:
+        if left <= window:
             yield pixels
             return
         joint = TIME_STRIDE * stride

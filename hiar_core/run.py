@@ -1,5 +1,6 @@
 """One video's inputs, checked, and the blocks that they make."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from .flow import Noise
 from .geometry import CHANNELS
 from .memory import Workload
 from .timeline import Timeline
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Run:
         length = self.work.shape[0]
         for text in self.timeline.texts:
             self._check_text(text)
+        for seconds in self.timeline.unused(self.work.config.block_frames, self.work.blocks):
+            log.warning(
+                "The prompt at %g s is never used: the video ends, or the next prompt comes, "
+                "before another block starts.",
+                seconds,
+            )
         if self.work.config.guidance != 1:
             if self.negative is None:
                 raise ValueError("guidance other than 1 needs a negative prompt")
@@ -59,6 +68,8 @@ class Run:
                 )
         if self.source is not None:
             self._check_latents("source", self.source)
+            if self.work.config.timesteps[0] == 1000:
+                log.warning("From timestep 1000 nothing of the source is left: lower the denoise.")
             if length is None or self.source.shape[2] < length:
                 raise ValueError(
                     f"the source video has {self.source.shape[2]} latent frames: ask for no more"

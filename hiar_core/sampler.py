@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .block import Block
+from .codec import Decoder
 from .config import Order, SamplerConfig
 from .denoiser import PROMPTS_KEPT
 from .devices import Device, find_device
@@ -39,6 +41,7 @@ def stream(
     fuse: bool = True,
     attention: str = "auto",
     offload: bool | None = None,
+    decoder: Decoder | None = None,
     placement: Placement | None = None,
     ranks: Sequence[int] | None = None,
     on_step: Callable[[Cell], None] | None = None,
@@ -64,13 +67,18 @@ def stream(
         fuse: commit each block in the same pass as the next block's denoising.
         attention: "auto", a kernel's name, or the lossy "8bit".
         offload: keep the cache in host memory. By default only what does not fit goes there.
-        placement: from `place`, made beforehand, in place of `order` and `offload`.
+        decoder: one that decodes on the same device as the blocks come, to leave room for.
+        placement: from `place`, made beforehand, in place of `order`, `offload` and `decoder`.
         ranks: with a placement, the torch.distributed rank in each of its slots. All of them make
             the same call, and the one that decodes gets the blocks.
         on_step: told of each (block, step), from that device's thread. Raise to cancel.
     """
     models = [model] if isinstance(model, nn.Module) else list(model)
     first = models[0]
+    if not isinstance(text, Tensor | Timeline):
+        raise ValueError("text must be encoded first: see hiar_core.parts.load_text_encoder")
+    if config is None and first.refusal:
+        raise ValueError(f"this model cannot be sampled: {first.refusal}")
     timeline = text if isinstance(text, Timeline) else Timeline(text)
     if len(shape) != 3:
         raise ValueError(f"shape must be latent (frames, height, width); got {shape}")
@@ -100,7 +108,10 @@ def stream(
         return relay(run, first, placement, ranks, report)
     loaded = [each.device for each in models]
     if placement is None:
-        wanted = loaded if devices is None else [find_device(name) for name in devices]
+        names = [devices] if isinstance(devices, str) else devices
+        wanted = loaded if names is None else [find_device(name) for name in names]
+        if decoder:
+            work = replace(work, decoder=decoder.decoding_memory(work.batch, *work.shape[1:]))
         weights = sum(p.numel() * p.element_size() for p in first.parameters())
         free = free_after_weights(wanted, weights, loaded)
         placement = place(work, wanted, free, order=order, offload=offload)

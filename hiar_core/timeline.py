@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .geometry import FPS, MAX_SECONDS, video_frames
+from .geometry import FPS, MAX_SECONDS, latent_frames, video_frames
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Timeline:
     def change(self, text: Tensor, *, refresh: bool = True) -> float:
         """Change the prompt of a running stream from its next block on, from any thread.
 
-        Returns the second at which the change takes effect.
+        Returns the second at which the change takes effect. In step-first order every block starts
+        at once, so that is the end of the video: ask for block-first order, or for no length.
         """
         with self._lock:
             self._add(_Cue(self._next_frame, text, refresh))
@@ -57,6 +58,18 @@ class Timeline:
             self._next_frame = video_frames(start + frames)
             cue = next(cue for cue in reversed(self._cues) if cue.frame <= video_frames(start))
         return cue.text, cue.refresh and cue.frame > video_frames(start - frames)
+
+    def unused(self, block_frames: int, blocks: int | None) -> list[float]:
+        """The seconds of prompts that no block takes: too late, or too soon followed by another."""
+        firsts = [
+            math.ceil(latent_frames(c.frame) / block_frames) if c.frame else 0 for c in self._cues
+        ]
+        ends = [*firsts[1:], math.inf]
+        return [
+            cue.frame / FPS
+            for cue, first, end in zip(self._cues, firsts, ends, strict=True)
+            if cue.frame and first >= min(end, blocks or math.inf)
+        ]
 
     def seen_from(self, start: int) -> "Timeline":
         """This timeline, for a run whose first latent frame is `start` of the whole video."""
@@ -72,3 +85,6 @@ class _Later(Timeline):
 
     def take(self, start: int, frames: int) -> tuple[Tensor, bool]:
         return self._whole.take(self._start + start, frames)
+
+    def unused(self, block_frames: int, blocks: int | None) -> list[float]:
+        return []  # a later run may take them

@@ -1,6 +1,7 @@
 """One device's part of a run: its stages, joined in the order that its plan says."""
 
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
@@ -53,8 +54,9 @@ class Worker:
             blocks = chain((replace(block, given=block.latents) for block in made), blocks)
         for steps in self.share.stages:
             blocks = through(config, steps, blocks)
-            if plan.order == "step_first" and (steps != self.share.stages[-1] or plan.decode_last):
-                blocks = _drained(blocks)
+            last = steps == self.share.stages[-1]
+            if plan.order == "step_first" and (plan.decode_last or not last):
+                blocks = _drained(blocks, finished=last)
         del through  # the ferry's rings go with the last stage too
         yield from blocks
 
@@ -86,10 +88,20 @@ class Worker:
             yield block
 
 
-def _drained(blocks: Iterable[Block]) -> Iterator[Block]:
-    """Run a stage to its end, which frees its cache, and let go of each block as it is taken."""
-    waiting = deque(blocks)
-    return (waiting.popleft() for _ in range(len(waiting)))
+def _drained(blocks: Iterable[Block], finished: bool) -> Iterator[Block]:
+    """Run a stage to its end, which frees its cache, and let go of each block as it is taken.
+
+    Blocks that are `finished` still come out after a cancel or a failure, ahead of its error.
+    """
+    waiting: deque[Block] = deque()
+    try:
+        waiting.extend(blocks)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the cache
+        yield from waiting if finished else ()
+        raise
+    while waiting:
+        yield waiting.popleft()
 
 
 def _check_finite(block: Block, step: int, dtype: torch.dtype) -> None:

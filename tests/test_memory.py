@@ -146,7 +146,10 @@ def test_steps_are_shared_out_by_speed_and_memory_and_a_spare_device_decodes():
     assert dealt(2)[0] == [2, 2]
     assert dealt(2, speeds=[1, 3])[0] == [1, 3]
     assert dealt(2, free=[8 * GIB, 21 * GIB])[0] == [1, 3]
-    assert dealt(3, with_decoder(WORK)) == ([2, 2, 0], 2)
+    assert dealt(2, with_decoder(WORK)) == ([2, 2], 1)
+    assert dealt(4, with_decoder(WORK)) == ([1, 1, 1, 1], 3)
+    assert dealt(3, replace(WORK, decoder=DecoderMemory(6 * GIB))) == ([2, 2, 0], 2)
+    assert dealt(3, with_decoder(WORK)) == ([2, 1, 1], 2)
     assert dealt(5, with_decoder(WORK)) == ([1, 1, 1, 1, 0], 4)
     with pytest.raises(MemoryError):
         dealt(2, free=[8 * GIB, 8 * GIB])
@@ -159,3 +162,12 @@ def test_no_other_deal_leaves_the_busiest_device_less_busy(speeds):
 
     deals = (c for c in itertools.product(range(5), repeat=len(speeds)) if sum(c) == 4)
     assert busiest(dealt(len(speeds), speeds=speeds)[0]) == pytest.approx(min(map(busiest, deals)))
+
+
+def test_room_is_left_for_a_decoder_that_is_named(monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda device: GIB)
+    with torch.device("meta"):
+        vae = WanVAE()
+    stream(small_model(), small_text(), shape=(81, 60, 104))
+    with pytest.raises(MemoryError):
+        stream(small_model(), small_text(), shape=(81, 60, 104), decoder=vae)

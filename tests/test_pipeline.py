@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from hiar_core import SamplerConfig, Timeline, rings, run, sample, stream, worker
 from hiar_core.flow import seeded_noise
 from hiar_core.memory import Workload, estimate
-from hiar_core.placement import Share
+from hiar_core.placement import Placement, Share
 from hiar_core.sampler import _copy_to
 
 MODEL, TEXT = small_model(), small_text()
@@ -114,3 +114,22 @@ def test_no_tensor_is_on_the_wrong_device(host_layers, monkeypatch):
         assert [block.latents.device.type for block in blocks] == ["cpu"] * 5
     assert seen == set(enumerate(devices))
     assert MODEL.device.type == "cpu"
+
+
+def test_blocks_that_wait_for_the_decoder_outlive_a_cancel_and_the_cache_does_not(live_rings):
+    def on_step(cell):
+        if (cell.block, cell.step) == (3, 3):
+            raise Interrupt
+
+    config, blocks = SamplerConfig(), []
+    work = Workload(
+        architecture=MODEL.architecture, dtype=MODEL.dtype, config=config, shape=(15, 2, 2)
+    )
+    share = Share(0, MODEL.device, config.stages, estimate(work, "step_first", 4, decode_last=True))
+    with pytest.raises(Interrupt):
+        for block in stream(
+            MODEL, TEXT, shape=work.shape, placement=Placement([share], 0), on_step=on_step
+        ):
+            blocks.append(block)
+            assert not live_rings
+    assert torch.equal(torch.cat(blocks, 2), sample(MODEL, TEXT, shape=(9, 2, 2)))

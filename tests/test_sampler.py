@@ -10,8 +10,9 @@ from plain_sampler import plain_sample
 from reference import seeded
 from seeded_models import relative_error, small_model, small_text
 
-from hiar_core import SamplerConfig, sample, stream
+from hiar_core import SamplerConfig, load_model, sample, stream
 from hiar_core.cache import block_causal
+from hiar_core.checkpoints import Card, save_model
 from hiar_core.config import shifted_timesteps
 from hiar_core.flow import seeded_noise
 
@@ -195,6 +196,7 @@ def test_five_blocks_take_no_more_passes_than_the_method_needs(context, fuse, pa
     [
         ({"text": torch.zeros(1, 5, 768)}, "768 wide.*umt5_xxl"),
         ({"text": torch.zeros(5, 16)}, "text must be"),
+        ({"text": "a fox"}, "encoded first"),
         ({"text": torch.zeros(1, 9, 16)}, "9 tokens"),
         ({"text": TEXT * math.nan}, "NaN"),
         ({"text": torch.zeros(257, 1, 16)}, "batch must be 1 to 256"),
@@ -228,6 +230,7 @@ def test_a_mistake_is_refused_by_the_call_itself(arguments, message):
         {"timesteps": ()},
         {"timesteps": (500, 900)},
         {"timesteps": (1000, 0)},
+        {"timesteps": (1, 0.75, 0.5)},
         {"timesteps": (math.nan,)},
         {"clean_timesteps": (2000,)},
         {"context": "noisy"},
@@ -248,3 +251,10 @@ def test_a_nan_stops_the_run_at_the_first_step(order):
     with pytest.raises(FloatingPointError, match=r"Block 0 .* step 1 .*LoRA"):
         sample(model, TEXT, shape=(30, 2, 2), order=order, on_step=cells.append)
     assert len(cells) == 1
+
+
+def test_a_model_that_is_known_to_need_another_sampler_is_refused(tmp_path):
+    card = Card("rolling-forcing", role="unsupported")
+    save_model(tmp_path / "a.safetensors", MODEL.state_dict(), MODEL.architecture, card)
+    with pytest.raises(ValueError, match="rolling-forcing"):
+        sample(load_model(tmp_path / "a.safetensors"), TEXT, shape=(3, 2, 2))

@@ -87,7 +87,8 @@ def test_a_time_may_be_written_as_people_write_it(line):
 
 
 @pytest.mark.parametrize(
-    "line", ["5 cats jump", "0:05", "0:75 late", "0:01 again", "0:05-0:10 a span"]
+    "line",
+    ["5 cats jump", "0:05", "0:75 late", "0:01 again", "0:05-0:10 a span", "0:05 - 0:10 a span"],
 )
 def test_an_unclear_line_is_refused_by_its_number(line):
     with pytest.raises(ValueError, match=r"story\.txt, line 3"):
@@ -101,3 +102,12 @@ def test_a_prompt_list_reads_the_same_as_windows_saves_it(tmp_path):
     path.write_bytes("fine\ncafé".encode("cp1252"))
     with pytest.raises(ValueError, match=r"line 2.*UTF-8"):
         read_text(path)
+
+
+@given(st.lists(st.integers(1, 120), min_size=1, max_size=5, unique=True), st.integers(1, 4))
+def test_exactly_the_prompts_that_no_block_takes_are_reported(frames, block):
+    timeline, texts = Timeline(OLD), {frame / FPS: NEW.clone() for frame in sorted(frames)}
+    for seconds, text in texts.items():
+        timeline.at(seconds, text)
+    taken = {id(timeline.take(n * block, block)[0]) for n in range(7)}
+    assert timeline.unused(block, 7) == [s for s, text in texts.items() if id(text) not in taken]

@@ -49,4 +49,5 @@ def load_model(
         )
     model.load_state_dict(dict(source.weights(device, dtype)), assign=True)
     model.settings = source.card.settings
+    model.refusal = source.refusal() if source.preset else None
     return model

@@ -1,5 +1,6 @@
 """The `hiar` command. Each subcommand's module imports torch only once it runs."""
 
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +20,10 @@ USER_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError)
 
 def run_command(command: Callable[[], object]) -> int:
     """The exit status of `command`. Notices go to stderr, and a user's mistake is one message."""
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # on Windows, a file's code page lacks most scripts
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger(__name__.partition(".")[0]).setLevel(logging.INFO)
     try:

@@ -28,6 +28,8 @@ class Crew:
     """This process's own."""
     ranks: list[int] | None = None
     """Under torchrun, the ranks of this one's pipeline."""
+    neighbours: Sequence[torch.device] = ()
+    """Under torchrun, the device of each rank on this machine."""
 
     @property
     def leads(self) -> bool:
@@ -54,10 +56,12 @@ class Crew:
             return place(work, self.devices, room, order=order, offload=offload)
         (device,) = self.devices
         speed = matmul_rate(device, work.dtype) if device.type == "cuda" else 1.0
-        offers = self.gathered((device, free_memory(device) - weights, speed))
-        devices, free, speeds = zip(*offers, strict=True)
-        placement = place(work, devices, free, order=order, offload=offload, speeds=speeds)
-        return self.gathered(placement)[0]  # ranks see different host memory, yet must agree
+        own = free_memory(device) // self.neighbours.count(device) - weights
+        host = free_memory(torch.device("cpu")) // len(self.neighbours)
+        devices, free, speeds, hosts = zip(*self.gathered((device, own, speed, host)), strict=True)
+        return place(
+            work, devices, free, order=order, offload=offload, speeds=speeds, host_free=min(hosts)
+        )
 
     def decode_device(self, placement: Placement) -> torch.device | None:
         """None on a rank that leaves decoding and writing to another."""
@@ -89,11 +93,13 @@ def assemble(names: Sequence[str], backend: str) -> Iterator[Crew]:
         return
     gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
     choices = devices or gpus or [find_device()]
-    device = choices[int(os.environ.get("LOCAL_RANK", 0)) % len(choices)]
-    if backend == "nccl" and not (dist.is_nccl_available() and device.type == "cuda"):
+    local = [choices[i % len(choices)] for i in range(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))]
+    device = local[int(os.environ.get("LOCAL_RANK", 0))]
+    own_gpu = device.type == "cuda" and len(set(local)) == len(local)
+    if backend == "nccl" and not (dist.is_nccl_available() and own_gpu):
         raise ValueError("NCCL needs Linux and a GPU for each rank: use --backend gloo")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group(backend, timeout=TIMEOUT)
-    yield Crew([device], list(range(dist.get_world_size())))
+    yield Crew([device], list(range(dist.get_world_size())), local)
     dist.destroy_process_group()  # not after a failure, when it could wait for lost peers

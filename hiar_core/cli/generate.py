@@ -125,7 +125,7 @@ class Options:
     endless: bool = False
     """Run until Ctrl-C, which keeps the video so far."""
     size: Annotated[str | None, arg(metavar="WxH")] = None
-    """In multiples of 16 pixels. By default the model's own, such as 832x480."""
+    """In multiples of 16 pixels. By default the model's, or the shape of an input video."""
     seed: int = 0
     """Prompt i of a list uses seed + i, counting from 0."""
     output: Annotated[Path | None, arg(aliases=["-o"])] = None

@@ -44,6 +44,8 @@ def plan_jobs(options: Options) -> list[Job]:
     if direction.timeline:
         events = parse_timeline(read_text(direction.timeline), str(direction.timeline))
     if options.prompts:
+        if output and output.suffix.lower() == ".mp4":
+            raise ValueError(f"with --prompts the output is a folder, not a video; got {output}")
         prompts = read_prompts(options.prompts)
         names = _vbench_names(prompts) if options.vbench else _numbered_names(prompts)
         folder = _writable(output or Path("output"))

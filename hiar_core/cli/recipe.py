@@ -1,6 +1,7 @@
 """A command's options, settled against the checkpoint: all that its videos have in common."""
 
 import logging
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from ..checkpoints import Checkpoint, read_checkpoint
 from ..config import SamplerConfig
 from ..devices import default_dtype
 from ..fp8 import why_no_fp8
-from ..geometry import FPS, frames_in, parse_size
-from ..video import read_frames
+from ..geometry import FPS, frames_in, parse_size, size_within
+from ..video import read_frames, read_settings
 from .generate import DEFAULT_SECONDS, Options
 from .jobs import Job
 
@@ -64,6 +65,7 @@ class Recipe:
             "dtype": str(self.dtype).removeprefix("torch."),
             "attention": self.attention,
             "fp8": self.fp8,
+            "crf": self.options.crf,
         } | {name: path.name for name, path in inputs.items() if path}
 
 
@@ -77,16 +79,32 @@ def count_frames(path: Path) -> int:
     return sum(1 for _ in read_frames(path, (2, 2)))
 
 
+def own_size(video: Path, trained: tuple[int, int]) -> tuple[int, int]:
+    """The size of a video that we made, or else its shape at no more pixels than the model's."""
+    with closing(read_frames(video)) as frames:
+        height, width, _ = next(frames).shape
+    return (width, height) if read_settings(video) else size_within((width, height), trained)
+
+
 def settle(options: Options, devices: list[torch.device]) -> Recipe:
     models, direction, speed = options.models, options.direction, options.speed
     checkpoint = read_checkpoint(models.model, models.preset, loras(options))
     changes = {name: value for name, value in asdict(options.sampling).items() if value is not None}
     config = replace(checkpoint.sampler_settings(), **changes)
     log.info("%s", checkpoint.describe())
+    if warning := config.warning_against(checkpoint.card.settings or config):
+        log.warning("%s", warning)
     if direction.negative and config.guidance == 1:
         raise ValueError("--negative needs --guidance: distilled models sample without it")
     card = checkpoint.card
-    size = parse_size(options.size) if options.size else card.size
+    video = direction.continue_from or direction.source
+    size = (
+        parse_size(options.size)
+        if options.size
+        else own_size(video, card.size)
+        if video
+        else card.size
+    )
 
     frames = None if options.endless else frames_in(options.seconds or DEFAULT_SECONDS)
     if direction.source:

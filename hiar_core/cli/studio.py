@@ -2,8 +2,7 @@
 
 import json
 import logging
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from itertools import islice
@@ -11,23 +10,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from .. import render
 from ..checkpoints import load_model
 from ..codec import Codec, DecoderMemory, TextEncoder
 from ..compilation import compiling_pays
 from ..denoiser import PROMPTS_KEPT
+from ..flow import seeded_noise
 from ..fp8 import quantise
 from ..geometry import FPS, latent_frames, latent_size, video_frames
 from ..memory import Workload, parameter_count
 from ..parts import load_codec, load_text_encoder
-from ..progress import Progress
-from ..run import Cell
 from ..sampler import stream
 from ..video import VideoWriter, read_frames, read_image, read_settings
 from ..wan.attention import choose_kernel
 from ..wan.transformer import WanTransformer
+from .bar import Bar
 from .crew import Crew, assemble
 from .generate import Options
 from .jobs import Job
@@ -36,11 +34,15 @@ from .recipe import Recipe, count_frames, settle
 
 log = logging.getLogger(__name__)
 
+HEADER_BYTES = 1024  # less than an MP4's boxes and our settings take
+
 
 def make_videos(options: Options, jobs: list[Job]) -> None:
     with assemble(options.speed.devices, options.speed.backend) as crew:
         if not crew.leads:
             logging.getLogger(__name__.partition(".")[0]).setLevel(logging.WARNING)
+        if crew.ranks and (options.direction.interactive or options.direction.overlap):
+            raise ValueError("--interactive and --overlap need one process: use --devices instead")
         recipe = settle(options, crew.devices)
         mine = crew.split(jobs, len(recipe.config.stages))
         try:
@@ -97,15 +99,15 @@ class Studio:
 
     def _finished(self, job: Job) -> bool:
         """An earlier start on this very video may be replaced; anything else may not."""
-        if not job.path.exists() or not job.path.stat().st_size:
+        if not job.path.exists():
+            return False
+        if job.path.stat().st_size < HEADER_BYTES:  # killed before its first frame
             return False
         if read_settings(job.path) != json.loads(json.dumps(self.recipe.record(job))):
             raise FileExistsError(
                 f"{job.path} was made with other settings: choose another folder, or --overwrite"
             )
-        original = self.options.direction.continue_from
-        due = (self.recipe.frames or 0) + (count_frames(original) if original else 0)
-        return count_frames(job.path) == due
+        return count_frames(job.path) == self._continued + (self.recipe.frames or 0)
 
     def make(self, job: Job) -> None:
         recipe, options, direction = self.recipe, self.options, self.options.direction
@@ -123,7 +125,7 @@ class Studio:
             timeline, negative = encode_prompts(self._text_encoder, recipe, job, skip / FPS)
             arguments: dict[str, Any] = {
                 "config": recipe.config,
-                "seed": job.seed,
+                "noise": seeded_noise(job.seed, self._continued),
                 "prefix": prefix,
                 "source": source,
                 "negative": negative,
@@ -142,6 +144,7 @@ class Studio:
                     )
                 )
                 return
+            bar = stack.enter_context(closing(Bar(job.path.name)))
             pieces = render.stream_frames(
                 models,
                 timeline,
@@ -150,7 +153,7 @@ class Studio:
                 frames=recipe.frames,
                 skip=skip,
                 overlap=direction.overlap,
-                on_step=stack.enter_context(_progress_bar(job.path.name)),
+                on_step=bar.step,
                 **arguments,
             )
             if direction.continue_from:
@@ -160,6 +163,7 @@ class Studio:
                 follow_keyboard(recipe, job, timeline)
             for piece in stack.enter_context(closing(pieces)):
                 writer.write(piece[0])
+                bar.wrote(writer.frames)
 
     @contextmanager
     def _writer(self, job: Job) -> Iterator[VideoWriter]:
@@ -177,6 +181,12 @@ class Studio:
         finally:
             if writer.frames:
                 print(f"{job.path}: {writer.frames} frames, {writer.frames / FPS:g} s", flush=True)
+
+    @cached_property
+    def _continued(self) -> int:
+        """The frames of the video that is carried on."""
+        original = self.options.direction.continue_from
+        return count_frames(original) if original else 0
 
     @cached_property
     def _models(self) -> list[WanTransformer]:
@@ -216,20 +226,3 @@ class Studio:
     @cached_property
     def _text_encoder(self) -> TextEncoder:
         return load_text_encoder(self.recipe.text_encoder, self.crew.devices[0])
-
-
-@contextmanager
-def _progress_bar(name: str) -> Iterator[Callable[[Cell], None]]:
-    progress = Progress()
-    # In a log, a line every few seconds is plenty.
-    interval = 0.2 if sys.stderr.isatty() else 5
-    with tqdm(desc=name, bar_format="{desc}: {elapsed}{postfix}", mininterval=interval) as bar:
-
-        def update(cell: Cell) -> None:
-            progress.update(cell)
-            if progress.total:
-                bar.total, bar.bar_format = progress.total, "{l_bar}{bar}| {elapsed}{postfix}"
-            bar.set_postfix_str(str(progress), refresh=False)
-            bar.update()
-
-        yield update

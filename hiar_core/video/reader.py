@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -50,7 +50,7 @@ def opened(source: Source) -> Iterator[InputContainer]:
 
 def read_frames(
     source: Source, size: Size | None = None, fps: float | None = FPS
-) -> Iterator[Tensor]:
+) -> Generator[Tensor, None, None]:
     """uint8 RGB frames [H, W, 3]: upright, with square pixels, and fitted to `size`.
 
     They come at `fps` a second whatever the file's own rate is; None gives each stored frame once.

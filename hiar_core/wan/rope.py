@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..devices import upload
+
 
 def rotation_table(
     frames: range, rows: int, columns: int, head_dim: int, device: torch.device
@@ -17,7 +19,7 @@ def rotation_table(
     def axis(positions: range, pairs: int) -> Tensor:
         exponents = torch.arange(pairs, dtype=torch.float64, device="cpu") / pairs
         angles = torch.outer(exponents.new_tensor(positions), 10000**-exponents)
-        return torch.stack([angles.cos(), angles.sin()], -1).float().to(device, non_blocking=True)
+        return upload(torch.stack([angles.cos(), angles.sin()], -1).float(), device)
 
     parts = (
         axis(frames, head_dim // 2 - 2 * spatial)[:, None, None],

@@ -76,6 +76,8 @@ class WanTransformer(nn.Module):
 
     settings: SamplerConfig | None = None
     """The sampler settings of the checkpoint, where they are known."""
+    refusal: str | None = None
+    """Why no settings suit the checkpoint, if it is known to need another sampler."""
     compute_dtype: torch.dtype | None = None
     """Set this and `compute_device` where the weights are stored otherwise than they are used."""
     compute_device: torch.device | None = None

@@ -11,7 +11,7 @@ from PIL import Image
 from seeded_models import seeded_model
 from seeded_parts import tiny_file, umt5_file
 
-from hiar_core import placement
+from hiar_core import flow, placement
 from hiar_core.cli import main
 from hiar_core.cli.jobs import slug
 from hiar_core.video import VideoWriter, read_frames, read_settings
@@ -193,3 +193,29 @@ def test_help_does_not_wait_for_torch():
         "sys.exit(main(['--help']) or 'torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_continuations_keep_the_video_s_size_and_draw_new_noise_each_time(generate, monkeypatch):
+    drawn, real = [], flow.keyed_generator
+    monkeypatch.setattr(flow, "keyed_generator", lambda *key: drawn.append(key) or real(*key))
+    assert generate("a fox", "--size", "16x48", "--seconds", 2, "-o", "0.mp4") == 0
+    for n in range(2):
+        assert (
+            generate("a fox", "--continue", f"{n}.mp4", "--seconds", 2, "-o", f"{n + 1}.mp4") == 0
+        )
+    assert frames("2.mp4").shape == (96, 48, 16, 3)
+    assert len(set(drawn)) == len(drawn)
+
+
+def test_a_stranger_s_video_keeps_its_shape_within_the_model_s_area(generate):
+    with VideoWriter("phone.mp4", 90, 180) as video:
+        video.write(torch.zeros(5, 180, 90, 3, dtype=torch.uint8))
+    assert generate("a fox", "--source", "phone.mp4", "-o", "a.mp4") == 0
+    assert frames("a.mp4").shape == (5, 32, 16, 3)
+
+
+def test_an_untrained_window_and_an_event_past_the_end_get_a_warning(generate, caplog):
+    Path("story.txt").write_text("1:30 waves")
+    assert generate("a fox", "--seconds", 1, "--window-frames", 6, "--timeline", "story.txt") == 0
+    assert "not trained with this window_frames" in caplog.text
+    assert "90 s is never used" in caplog.text
