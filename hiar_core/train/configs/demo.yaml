@@ -28,7 +28,7 @@ finetune:
 
 trajectories:
   teacher: demo-teacher
-  count: 2048
+  count: 512
   micro_batch: 32
   solver: {steps: 16, guidance: 1}
 
@@ -48,16 +48,18 @@ distill:
   model: demo
   teacher: demo-teacher
   critic: demo-teacher
-  steps: 1000
+  steps: 1800
   batch: 8
   micro_batch: 8
-  optimizer: {lr: 0.0001, betas: [0, 0.999], decay: linear}
-  critic_optimizer: {lr: 0.0003, betas: [0, 0.999]}
+  optimizer: {name: muon, lr: 0.0002, betas: [0, 0.999], decay: linear}
+  critic_optimizer: {name: muon, lr: 0.0007, betas: [0, 0.999]}
   critic_steps: 3
-  guidance: 1
-  shift: 3
+  guidance: 2
+  # At low noise this small teacher erases a faint ball, and a student scored there learns to
+  # draw none.
+  shift: 8
   forward_kl: {make: 32, solver: {steps: 16, guidance: 1}}
   activation_checkpointing: false
-  save_every: 500
+  save_every: 300
   export_dtype: float16
   monitor: {every: 0}
