@@ -5,7 +5,7 @@ from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
 
-from .generate import Precision
+from .generate import Models, Precision
 
 
 def main(
@@ -34,8 +34,7 @@ def main(
     output = output or Path(f"{name}.safetensors")
     if output.suffix != ".safetensors":
         raise ValueError(f"{output}: the output's name must end in .safetensors")
-    if lora_strength and len(lora_strength) != len(lora):
-        raise ValueError("give one --lora-strength for each --lora, or none")
+    loras = Models(lora=lora, lora_strength=lora_strength).loras
 
     import torch
 
@@ -44,7 +43,6 @@ def main(
     from ..checkpoints.saving import check_target
 
     check_target(output, overwrite)
-    loras = list(zip(lora, lora_strength, strict=True)) if lora_strength else lora
     checkpoint = read_checkpoint(model, preset, loras)
     if output.exists() and output.samefile(checkpoint.path):
         raise ValueError(f"{output} is the file being converted. Choose another name with -o")

@@ -31,6 +31,13 @@ class Models:
     lora_strength: UseAppendAction[tuple[float, ...]] = ()
     """One for each --lora, in order; 1 if left out."""
 
+    @property
+    def loras(self) -> list[tuple[str, float]]:
+        strengths = self.lora_strength or [1.0] * len(self.lora)
+        if len(strengths) != len(self.lora):
+            raise ValueError("give one --lora-strength for each --lora, or none")
+        return list(zip(self.lora, strengths, strict=True))
+
 
 @dataclass(frozen=True)
 class Direction:
@@ -140,7 +147,7 @@ class Options:
     speed: Speed = field(default_factory=Speed)
 
     def __post_init__(self) -> None:
-        direction, models = self.direction, self.models
+        direction = self.direction
         exclusive: list[dict[str, object]] = [
             {"a prompt": self.prompt.strip(), "--prompts": self.prompts},
             {"--endless": self.endless, "--seconds": self.seconds is not None},
@@ -160,8 +167,6 @@ class Options:
             raise ValueError("--vbench needs a list of prompts: give --prompts")
         if direction.denoise is not None and not direction.source:
             raise ValueError("--denoise needs a video to start from: give --source")
-        if models.lora_strength and len(models.lora_strength) != len(models.lora):
-            raise ValueError("give one --lora-strength for each --lora, or none")
 
 
 def main(options: Annotated[Options, OmitArgPrefixes, DisallowNone, arg(name="")]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -14,24 +15,34 @@ from .recipe import Recipe
 
 log = logging.getLogger(__name__)
 
+JOBS_AT_ONCE = 32  # each call of the encoder reads all 11 GB of its weights
+
 
 def encode_prompts(
-    encoder: TextEncoder, recipe: Recipe, job: Job, delay: float
-) -> tuple[Timeline, Tensor | None]:
-    """The timeline, with its events `delay` seconds later, and the negative prompt if needed."""
-    direction = recipe.options.direction
-    standing, later = job.prompt, job.events
-    if later and not later[0].seconds:
-        standing, later = _wording(recipe, job, later[0].text), later[1:]
-    texts = [standing, *(_wording(recipe, job, event.text) for event in later)]
-    guided = recipe.config.guidance != 1
-    if guided:
-        texts.append(direction.negative or recipe.checkpoint.card.negative_prompt)
-    encoded = encoder(texts).split(1)
-    timeline = Timeline(encoded[0])
-    for event, text in zip(later, encoded[1:], strict=False):
-        timeline.at(delay + event.seconds, text, refresh=direction.refresh)
-    return timeline, encoded[-1] if guided else None
+    encoder: TextEncoder, recipe: Recipe, jobs: list[Job], delay: float
+) -> Iterator[tuple[Job, Timeline, Tensor | None]]:
+    """Each job's timeline, with events `delay` seconds later, and its negative prompt if needed.
+
+    Encoding happens between runs, so the encoder never shares a GPU with a cache.
+    """
+    direction, negative = recipe.options.direction, None
+    if recipe.config.guidance != 1:
+        negative = direction.negative or recipe.checkpoint.card.negative_prompt
+    for first in range(0, len(jobs), JOBS_AT_ONCE):
+        scripts = [(job, _script(recipe, job)) for job in jobs[first : first + JOBS_AT_ONCE]]
+        words = [text for _, script in scripts for text in script.values()]
+        words = list(dict.fromkeys(words if negative is None else [*words, negative]))
+        encoded = dict(zip(words, encoder(words).split(1), strict=True))
+        for job, script in scripts:
+            timeline = Timeline(encoded[script.pop(0)])
+            for seconds, text in script.items():
+                timeline.at(delay + seconds, encoded[text], refresh=direction.refresh)
+            yield job, timeline, None if negative is None else encoded[negative]
+
+
+def _script(recipe: Recipe, job: Job) -> dict[float, str]:
+    """The whole prompt from each second on."""
+    return {0: job.prompt} | {e.seconds: _wording(recipe, job, e.text) for e in job.events}
 
 
 def follow_keyboard(recipe: Recipe, job: Job, timeline: Timeline) -> None:

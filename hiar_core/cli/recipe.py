@@ -57,7 +57,7 @@ class Recipe:
             "frames": self.frames,
             "model": Path(models.model).name,
             "preset": self.checkpoint.card.name,
-            "loras": [[Path(path).name, strength] for path, strength in loras(self.options)],
+            "loras": [[Path(path).name, strength] for path, strength in models.loras],
             "vae": Path(self.decoder).name,
             "text_encoder": Path(self.text_encoder).name,
             "sampler": asdict(self.config),
@@ -67,11 +67,6 @@ class Recipe:
             "fp8": self.fp8,
             "crf": self.options.crf,
         } | {name: path.name for name, path in inputs.items() if path}
-
-
-def loras(options: Options) -> list[tuple[str, float]]:
-    models = options.models
-    return list(zip(models.lora, models.lora_strength or [1.0] * len(models.lora), strict=True))
 
 
 def count_frames(path: Path) -> int:
@@ -88,7 +83,7 @@ def own_size(video: Path, trained: tuple[int, int]) -> tuple[int, int]:
 
 def settle(options: Options, devices: list[torch.device]) -> Recipe:
     models, direction, speed = options.models, options.direction, options.speed
-    checkpoint = read_checkpoint(models.model, models.preset, loras(options))
+    checkpoint = read_checkpoint(models.model, models.preset, models.loras)
     changes = {name: value for name, value in asdict(options.sampling).items() if value is not None}
     config = replace(checkpoint.sampler_settings(), **changes)
     log.info("%s", checkpoint.describe())

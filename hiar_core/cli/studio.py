@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import render
 from ..checkpoints import load_model
-from ..codec import Codec, DecoderMemory, TextEncoder
+from ..codec import Codec, DecoderMemory
 from ..compilation import compiling_pays
 from ..denoiser import PROMPTS_KEPT
 from ..flow import seeded_noise
@@ -22,6 +22,7 @@ from ..geometry import FPS, latent_frames, latent_size, video_frames
 from ..memory import Workload, parameter_count
 from ..parts import load_codec, load_text_encoder
 from ..sampler import stream
+from ..timeline import Timeline
 from ..video import VideoWriter, read_frames, read_image, read_settings
 from ..wan.attention import choose_kernel
 from ..wan.transformer import WanTransformer
@@ -46,9 +47,7 @@ def make_videos(options: Options, jobs: list[Job]) -> None:
         recipe = settle(options, crew.devices)
         mine = crew.split(jobs, len(recipe.config.stages))
         try:
-            studio = Studio(recipe, crew, len(mine))
-            for job in studio.unfinished(list(mine)):
-                studio.make(job)
+            Studio(recipe, crew, len(mine)).make(list(mine))
         except torch.OutOfMemoryError as error:
             raise MemoryError(
                 "The GPU ran out of memory, perhaps to another program. Close that, or try "
@@ -89,7 +88,7 @@ class Studio:
         pays = speed.compile is None and compiling_pays(work, crew.devices[0], videos)
         self.compile = bool(speed.compile or pays)
 
-    def unfinished(self, jobs: list[Job]) -> list[Job]:
+    def _unfinished(self, jobs: list[Job]) -> list[Job]:
         if self.options.prompts and not self.options.overwrite and self.decode_device:
             todo = [job for job in jobs if not self._finished(job)]
             if len(todo) < len(jobs):
@@ -109,20 +108,14 @@ class Studio:
             )
         return count_frames(job.path) == self._continued + (self.recipe.frames or 0)
 
-    def make(self, job: Job) -> None:
-        recipe, options, direction = self.recipe, self.options, self.options.direction
-        with ExitStack() as stack:
-            writer = None
-            if self.decode_device:
-                writer = stack.enter_context(self._writer(job))
-            prefix, source = self._given
-            skip = (
-                video_frames(prefix.shape[2])
-                if prefix is not None and direction.continue_from
-                else 0
-            )
-            # Before the run begins, so the encoder never shares a GPU with a cache.
-            timeline, negative = encode_prompts(self._text_encoder, recipe, job, skip / FPS)
+    def make(self, jobs: list[Job]) -> None:
+        if not (jobs := self._unfinished(jobs)):
+            return
+        recipe, speed = self.recipe, self.options.speed
+        prefix, source = self._given()
+        skip = video_frames(prefix.shape[2]) if prefix is not None and self._continued else 0
+        encoder = load_text_encoder(recipe.text_encoder, self.crew.devices[0])
+        for job, timeline, negative in encode_prompts(encoder, recipe, jobs, skip / FPS):
             arguments: dict[str, Any] = {
                 "config": recipe.config,
                 "noise": seeded_noise(job.seed, self._continued),
@@ -130,25 +123,26 @@ class Studio:
                 "source": source,
                 "negative": negative,
                 "compile": self.compile,
-                "fuse": options.speed.fuse,
+                "fuse": speed.fuse,
                 "attention": recipe.attention,
                 "placement": self.placement,
                 "ranks": self.crew.ranks if len(self.crew.ranks or ()) > 1 else None,
             }
-            models = self._models
-            if not writer:
+            if self.decode_device:
+                self._write(job, timeline, skip, arguments)
+            else:  # this rank only passes blocks on
                 length = recipe.frames and latent_frames(skip + recipe.frames)
-                list(
-                    stream(
-                        models, timeline, shape=(length, *latent_size(*recipe.size)), **arguments
-                    )
-                )
-                return
-            bar = stack.enter_context(closing(Bar(job.path.name)))
+                shape = (length, *latent_size(*recipe.size))
+                list(stream(self._models, timeline, shape=shape, **arguments))
+
+    def _write(self, job: Job, timeline: Timeline, skip: int, arguments: dict[str, Any]) -> None:
+        recipe, direction = self.recipe, self.options.direction
+        models, decoder = self._models, self._decoder
+        with self._writer(job) as writer, closing(Bar(job.path.name)) as bar:
             pieces = render.stream_frames(
                 models,
                 timeline,
-                self._decoder,
+                decoder,
                 size=recipe.size,
                 frames=recipe.frames,
                 skip=skip,
@@ -161,9 +155,10 @@ class Studio:
                     writer.write(frame[None])
             if direction.interactive:
                 follow_keyboard(recipe, job, timeline)
-            for piece in stack.enter_context(closing(pieces)):
-                writer.write(piece[0])
-                bar.wrote(writer.frames)
+            with closing(pieces):
+                for piece in pieces:
+                    writer.write(piece[0])
+                    bar.wrote(writer.frames)
 
     @contextmanager
     def _writer(self, job: Job) -> Iterator[VideoWriter]:
@@ -203,7 +198,6 @@ class Studio:
     def _decoder(self) -> Any:
         return load_codec(self.recipe.decoder, self.decode_device, self.recipe.dtype)
 
-    @cached_property
     def _given(self) -> tuple[Tensor | None, Tensor | None]:
         """The latents of the prefix and of the source video."""
         recipe, direction = self.recipe, self.options.direction
@@ -222,7 +216,3 @@ class Studio:
             frames = islice(read_frames(direction.source, recipe.size), recipe.frames)
             source = render.encode_frames(codec, frames)
         return prefix, source
-
-    @cached_property
-    def _text_encoder(self) -> TextEncoder:
-        return load_text_encoder(self.recipe.text_encoder, self.crew.devices[0])
