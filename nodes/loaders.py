@@ -1,5 +1,6 @@
 """The loader nodes."""
 
+from functools import partial
 from pathlib import Path
 
 import folder_paths
@@ -85,18 +86,18 @@ class HiARModelLoader(io.ComfyNode):
             )
         names = [] if merge_lora == NONE else [merge_lora]
         loras = [Path(folder_paths.get_full_path_or_raise("loras", name)) for name in names]
-        checkpoint = read_checkpoint(path, None if preset == AUTO else preset, loras)
-        origin = Origin.of(checkpoint, fast=fast_mode)
+        read = partial(read_checkpoint, path, None if preset == AUTO else preset, loras)
+        origin = Origin.of(read(), fast=fast_mode)
         quick_fp8 = model_management.supports_fp8_compute(model_management.get_torch_device())
         fp8 = weights == FP8 or (fast_mode and quick_fp8)
-        lines = [origin.description, f"Licence: {checkpoint.card.licence}"]
+        lines = [origin.description, f"Licence: {origin.card.licence}"]
         if fp8:
             lines.append("FP8 layers (lossy)")
         elif fast_mode:
             lines.append("Fast mode: this device can't multiply in FP8, so the layers stay exact.")
         if fast_mode and not tiny_decoder_path():
             lines.append(f"Fast mode decodes with the full VAE until you {TINY_ADVICE}.")
-        return io.NodeOutput(host_model(checkpoint, origin, fp8), ui=shown(lines))
+        return io.NodeOutput(host_model(read, origin, fp8), ui=shown(lines))
 
 
 class HiARDemoLoader(io.ComfyNode):
@@ -113,6 +114,6 @@ class HiARDemoLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls) -> io.NodeOutput:
-        checkpoint, vae = read_checkpoint("demo"), DemoVAE()
-        model = host_model(checkpoint, Origin.of(checkpoint, draft=vae.draft))
+        read, vae = partial(read_checkpoint, "demo"), DemoVAE()
+        model = host_model(read, Origin.of(read(), draft=vae.draft))
         return io.NodeOutput(model, DemoClip(), vae)

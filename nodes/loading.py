@@ -53,9 +53,10 @@ def origin_of(model: ModelPatcher) -> Origin:
 
 
 def host_model(
-    checkpoint: Checkpoint, origin: Origin, fp8: bool = False, disable_dynamic: bool = False
+    read: Callable[[], Checkpoint], origin: Origin, fp8: bool = False, disable_dynamic: bool = False
 ) -> ModelPatcher:
-    device = model_management.get_torch_device()
+    """The MODEL keeps `read`, for copies, and no Checkpoint, whose pages would stay in RAM."""
+    checkpoint, device = read(), model_management.get_torch_device()
     stored = model_management.unet_dtype(device, supported_dtypes=DTYPES)
     compute = model_management.unet_manual_cast(stored, device, DTYPES) or stored
     options: dict[str, Any] = {"dtype": stored}
@@ -74,7 +75,7 @@ def host_model(
     )
     if model.model.manual_cast_dtype is not None:
         model.model.manual_cast_dtype = compute
-    model.cached_patcher_init = (host_model, (checkpoint, origin, fp8))
+    model.cached_patcher_init = (host_model, (read, origin, fp8))
     model.set_attachments(ORIGIN, origin)
     return model
 

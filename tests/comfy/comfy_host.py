@@ -146,7 +146,6 @@ def running_host(base, *flags):
         process = subprocess.Popen(
             command, cwd=find_host(), env=environment, stdout=log, stderr=log
         )
-    host.pid = process.pid
     try:
         wait_for(lambda: process.poll() is not None or host.url in host.log, 300)
         assert process.poll() is None, host.log

@@ -134,6 +134,12 @@ def test_a_pipelines_copies_are_kept_between_runs_and_released_by_unloading(host
     assert host.call("/probe")["models"] == []
 
 
+def test_a_loaded_model_does_not_keep_its_file_mapped_as_a_second_copy(host):
+    sampled(host, *wan_graph(), seed=21)
+    state = host.call("/probe")
+    assert state["loaded"] and "hiar.pt" not in state["mapped"]
+
+
 def test_item_i_of_a_batch_is_the_video_of_seed_plus_i(host):
     ours = sampled(host, *wan_graph(), batch_size=2, seed=8)
     assert relative_error(ours[1:], expected(host, seed=9)) < 1e-4

@@ -54,6 +54,7 @@ async def state(request):
         {
             "tensor_bytes": sum(storages.values()),
             "resident_bytes": psutil.Process().memory_info().rss,
+            "mapped": [Path(each.path).name for each in psutil.Process().memory_maps()],
             "loaded": len(model_management.current_loaded_models),
             "models": [id(each) for each in everything if issubclass(type(each), BaseModel)],
         }
