@@ -7,10 +7,10 @@ import torch
 
 from .devices import matmul_rate
 from .geometry import PATCH
-from .memory import Workload
 from .wan.layer import EAGER, Halves, Text
 from .wan.rope import rotation_table
 from .wan.transformer import WanTransformer
+from .workload import Workload
 
 log = logging.getLogger(__name__)
 

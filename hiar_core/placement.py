@@ -10,7 +10,8 @@ from . import memory
 from .codec import DecoderMemory
 from .config import Order, check_choice
 from .devices import device_name, free_memory, matmul_rate
-from .memory import Plan, Workload
+from .memory import Plan
+from .workload import Workload
 
 DECODER_COST = 1.5
 """Decoding's time in stages, for a decoder that takes as much memory as a cache. Time follows

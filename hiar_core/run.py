@@ -9,8 +9,8 @@ from torch import Tensor
 from .block import Block, starting_blocks
 from .flow import Noise
 from .geometry import CHANNELS
-from .memory import Workload
 from .timeline import Timeline
+from .workload import Workload
 
 log = logging.getLogger(__name__)
 

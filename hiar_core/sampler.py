@@ -14,7 +14,6 @@ from .config import Order, SamplerConfig
 from .denoiser import PROMPTS_KEPT
 from .devices import Device, find_device
 from .flow import Noise, seeded_noise
-from .memory import Workload
 from .pipeline import Pipeline
 from .placement import Placement, free_after_weights, place
 from .ranks import relay
@@ -22,6 +21,7 @@ from .run import Cell, Run
 from .timeline import Timeline
 from .wan.transformer import WanTransformer
 from .worker import Worker
+from .workload import Workload
 
 
 def stream(

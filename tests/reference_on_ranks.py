@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from hiar_core import stream
 from hiar_core.cli.crew import assemble
-from hiar_core.memory import Workload
+from hiar_core.workload import Workload
 
 model, results = tiny_model(), {}
 with assemble(["cpu"], "gloo") as crew:

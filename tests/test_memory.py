@@ -18,10 +18,11 @@ from hiar_core.bench.counting import Counter, count_layer
 from hiar_core.codec import DecoderMemory
 from hiar_core.flow import seeded_noise
 from hiar_core.geometry import latent_size
-from hiar_core.memory import Workload, estimate, parameter_count, plan
+from hiar_core.memory import estimate, parameter_count, plan
 from hiar_core.placement import Share, place
 from hiar_core.wan.transformer import Architecture, WanTransformer
 from hiar_core.wan.vae import WanVAE
+from hiar_core.workload import Workload
 
 GIB, CPU = 2**30, torch.device("cpu")
 WEIGHTS = 2 * parameter_count(Architecture())

@@ -12,9 +12,10 @@ from torch._subclasses import FakeTensorMode
 
 from hiar_core import SamplerConfig, Timeline, rings, run, sample, stream, worker
 from hiar_core.flow import seeded_noise
-from hiar_core.memory import Workload, estimate
+from hiar_core.memory import estimate
 from hiar_core.placement import Placement, Share
 from hiar_core.sampler import _copy_to
+from hiar_core.workload import Workload
 
 MODEL, TEXT = small_model(), small_text()
 

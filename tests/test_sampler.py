@@ -9,12 +9,16 @@ from hypothesis import strategies as st
 from plain_sampler import plain_sample
 from reference import seeded
 from seeded_models import relative_error, small_model, small_text
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hiar_core import SamplerConfig, load_model, sample, stream
+from hiar_core.block import Block
 from hiar_core.cache import block_causal
 from hiar_core.checkpoints import Card, save_model
 from hiar_core.config import shifted_timesteps
+from hiar_core.denoiser import Denoiser
 from hiar_core.flow import seeded_noise
+from hiar_core.stage import Stage
 
 MODEL, TEXT = small_model(), small_text()
 SHORT_WINDOW = SamplerConfig(window_frames=9)
@@ -258,3 +262,20 @@ def test_a_model_that_is_known_to_need_another_sampler_is_refused(tmp_path):
     save_model(tmp_path / "a.safetensors", MODEL.state_dict(), MODEL.architecture, card)
     with pytest.raises(ValueError, match="rolling-forcing"):
         sample(load_model(tmp_path / "a.safetensors"), TEXT, shape=(3, 2, 2))
+
+
+def test_no_float64_tensor_reaches_the_device_for_apple_gpus_have_none():
+    dtypes = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.is_meta:
+                dtypes.add(result.dtype)
+            return result
+
+    denoiser = Denoiser(small_model().to("meta"))
+    stage = Stage(denoiser, SamplerConfig(), range(4), seeded_noise(0), None)
+    with Watch():
+        stage(Block(0, torch.ones(1, 16, 3, 2, 2), TEXT))
+    assert dtypes == {torch.float32, torch.complex64}

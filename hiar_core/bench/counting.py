@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from ..cache import RingCache
 from ..geometry import CHANNELS
-from ..memory import Workload
 from ..rings import Ferry, Rings
 from ..wan.layer import Text
 from ..wan.transformer import empty_model
+from ..workload import Workload
 
 _HEAVY = ("mm", "addmm", "bmm", "convolution")
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from ..devices import synchronize
 from ..geometry import TIME_STRIDE
-from ..memory import Workload
 from ..placement import Placement
 from ..run import Cell
 from ..sampler import stream
 from ..wan.transformer import WanTransformer
+from ..workload import Workload
 from .subjects import seeded_text
 
 CHART_COLUMNS = 96

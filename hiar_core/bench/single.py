@@ -16,12 +16,12 @@ from ..codec import Decoder
 from ..devices import free_memory, synchronize
 from ..fp8 import quantise, why_no_fp8
 from ..geometry import TIME_STRIDE
-from ..memory import Workload
 from ..placement import place
 from ..run import Cell
 from ..sampler import stream
 from ..wan.attention import choose_kernel, present_kernels, works
 from ..wan.transformer import WanTransformer
+from ..workload import Workload
 from .subjects import seeded_text
 
 TIMED_BLOCKS = 3

@@ -15,9 +15,9 @@ from ..checkpoints import load_model
 from ..config import SamplerConfig, check_count
 from ..devices import default_dtype, device_name, matmul_rate
 from ..geometry import latent_size, parse_size
-from ..memory import Workload
 from ..parts import load_codec
 from ..wan.transformer import Architecture, WanTransformer
+from ..workload import Workload
 from .bench import Options
 from .crew import Crew, assemble
 

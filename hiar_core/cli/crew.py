@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from ..config import Order
 from ..devices import find_device, free_memory, matmul_rate
-from ..memory import Workload
 from ..placement import Placement, free_after_weights, place
+from ..workload import Workload
 
 T = TypeVar("T")
 

@@ -19,13 +19,14 @@ from ..denoiser import PROMPTS_KEPT
 from ..flow import seeded_noise
 from ..fp8 import quantise
 from ..geometry import FPS, latent_frames, latent_size, video_frames
-from ..memory import Workload, parameter_count
+from ..memory import parameter_count
 from ..parts import load_codec, load_text_encoder
 from ..sampler import stream
 from ..timeline import Timeline
 from ..video import VideoWriter, read_frames, read_image, read_settings
 from ..wan.attention import choose_kernel
 from ..wan.transformer import WanTransformer
+from ..workload import Workload
 from .bar import Bar
 from .crew import Crew, assemble
 from .generate import Options

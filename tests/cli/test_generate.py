@@ -219,3 +219,24 @@ def test_an_untrained_window_and_an_event_past_the_end_get_a_warning(generate, c
     assert generate("a fox", "--seconds", 1, "--window-frames", 6, "--timeline", "story.txt") == 0
     assert "not trained with this window_frames" in caplog.text
     assert "90 s is never used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("failure", "status", "message"),
+    [
+        (torch.OutOfMemoryError(), 1, "--offload"),
+        (FloatingPointError("a NaN"), 1, "a NaN"),
+        (KeyboardInterrupt(), 130, "Cancelled"),
+    ],
+)
+def test_a_failure_midway_keeps_the_video_so_far(
+    generate, capsys, monkeypatch, failure, status, message
+):
+    def fail_at_the_third_block(block, *_):
+        if block.index == 2:
+            raise failure
+
+    monkeypatch.setattr("hiar_core.worker._check_finite", fail_at_the_third_block)
+    assert generate("a fox", "-o", "a.mp4") == status
+    assert message in capsys.readouterr().err
+    assert len(frames("a.mp4")) == 21

@@ -11,10 +11,11 @@ from hiar_core import SamplerConfig, sample, stream
 from hiar_core.bench.subjects import seeded_text, seeded_transformer
 from hiar_core.devices import default_dtype, find_device
 from hiar_core.fp8 import quantise, why_no_fp8
-from hiar_core.memory import Workload, estimate
+from hiar_core.memory import estimate
 from hiar_core.placement import Placement, Share
 from hiar_core.wan.attention import KERNELS, present_kernels, works
 from hiar_core.wan.transformer import Architecture
+from hiar_core.workload import Workload
 
 pytestmark = pytest.mark.gpu
 
