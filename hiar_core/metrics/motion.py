@@ -51,7 +51,7 @@ def _small(frame: Frame) -> Picture:
     height, width = frame.shape[:2]
     size = [min(_LONGEST, round(side * _SIDE / min(height, width))) for side in (width, height)]
     small = Image.fromarray(frame).resize((size[0], size[1]), Image.Resampling.BILINEAR)
-    return np.asarray(small, np.float32) / 255
+    return np.divide(np.asarray(small), 255, dtype=np.float32)
 
 
 def _fastest_flow(before: Picture, after: Picture) -> float:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
-from os import PathLike
+from os import PathLike, fspath
 from statistics import fmean, linear_regression
 from typing import Any
 
@@ -61,14 +61,15 @@ def measure(video: str | PathLike[str] | Iterable[Any], extra: Sequence[Statisti
             CPU tensors.
         extra: statistics from `load_statistic`, to score beside the two built in.
     """
-    name = "the video"
-    if isinstance(video, str | PathLike):
+    name, source = "the video", video
+    if isinstance(source, str | PathLike):
         from ..video import read_frames
 
-        name, video = str(video), read_frames(video, fps=FPS)
+        name = fspath(source)
+        source = read_frames(name, fps=FPS)
     readings = {statistic: array("d") for statistic in (*BUILT_IN, *extra)}
     motion, previous, count = Motion(), None, 0
-    for count, frame in enumerate(map(_checked, video), 1):
+    for count, frame in enumerate(map(_checked, source), 1):
         if previous is not None and frame.shape != previous.shape:
             raise ValueError(f"{name} changes size at frame {count}; measure each part alone")
         motion.add(frame)

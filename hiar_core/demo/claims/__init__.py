@@ -1,0 +1,1 @@
+"""The paper's comparisons, trained and measured at the demo's scale."""
