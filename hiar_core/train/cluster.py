@@ -38,17 +38,23 @@ class Cluster:
             dist.all_reduce(values)
         return values / self.size
 
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        return bool(self.mean(torch.tensor(float(flag), device=self.device)))
+
     def shards(self, sharding: str) -> int:
         """The ranks that share one copy of the weights."""
         return self.node_size if sharding == "hybrid" and self.node_size > 1 else self.size
 
     @cache  # noqa: B019  (a process has one cluster)
     def mesh(self, sharding: str) -> Any:
-        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
         shards = self.shards(sharding)
         if shards == self.size:
-            return init_device_mesh(self.device.type, (shards,))
+            # For this case torch 2.8's init_device_mesh would swap gloo for NCCL, present or not.
+            return DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
         shape, names = (self.size // shards, shards), ("replicate", "shard")
         return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
 

@@ -107,7 +107,9 @@ def _shard(unit: nn.Module, mesh: Any, dtype: torch.dtype) -> None:
 
     # Inputs are left alone: the timesteps and the rotation table must stay float32.
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    sharded = fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    # Asked to average gradients, torch 2.8's gloo sums them without a word.
+    sharded.set_force_sum_reduction_for_comms(torch.distributed.get_backend() == "gloo")
 
 
 def fastest_kernel(model: WanTransformer) -> Kernel:
