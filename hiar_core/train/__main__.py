@@ -44,12 +44,20 @@ def parse(command: str, arguments: Sequence[str]) -> Any:
 def run(command: str, arguments: Sequence[str]) -> None:
     if missing := [package for package in EXTRA if find_spec(package) is None]:
         raise ValueError(f'training needs {", ".join(missing)}: pip install -e ".[train]"')
+    from torch import OutOfMemoryError
+
     from .cluster import joined
 
     config = parse(command, arguments)
     work = getattr(import_module(f".{command}", __package__), command)
     with joined(config.device) as cluster:
-        work(config, cluster)
+        try:
+            work(config, cluster)
+        except OutOfMemoryError:
+            raise MemoryError(
+                f"{cluster.device} ran out of memory; what was saved is unharmed. Close other "
+                "programs on it, or use a smaller --micro-batch, --size or --frames."
+            ) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

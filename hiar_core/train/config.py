@@ -30,10 +30,11 @@ class JobConfig:
     prompts: str | None = None
     """A text file of one prompt a line, a folder that `encode` wrote, or python:MODULE.LIST."""
     videos: str | None = None
-    """A folder of videos with NAME.txt captions, a folder that `encode` wrote, or
-    python:MODULE.FUNCTION for a function (index, frames) -> (prompt, uint8 [frames, H, W, 3])."""
+    """A folder of videos with NAME.txt captions, a CSV table of file and caption, a folder that
+    `encode` wrote, or python:MODULE.FUNCTION for a function (index, frames) -> (prompt, uint8
+    [frames, H, W, 3])."""
     count: int | None = None
-    """How many clips or trajectories to make; by default one for each video or prompt."""
+    """How many clips or trajectories to make; by default all, or one for each prompt."""
     seed: int = 0
     device: str | None = None
     precision: Literal["auto", "bfloat16", "float32"] = "auto"

@@ -3,23 +3,19 @@
 import math
 import pkgutil
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from ..config import SamplerConfig, shifted_timesteps
-from ..geometry import CHANNELS, FPS, video_frames
-from ..prompt_files import read_prompts, read_text
-from ..video import fit, read_frames
+from ..geometry import CHANNELS
+from ..prompt_files import read_prompts
 from .config import JobConfig
-from .store import INDEX, Row, Store
+from .store import INDEX, Row, Store, fingerprint
 
 GENERATED = "python:"
-VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 ROUNDING = 0.5  # CausVid's timesteps are rounded to whole numbers
 
 
@@ -33,7 +29,7 @@ def is_store(source: str) -> bool:
     return (Path(source) / INDEX).is_file()
 
 
-def _generator(source: str) -> Any:
+def imported(source: str) -> Any:
     try:
         return pkgutil.resolve_name(source.removeprefix(GENERATED))
     except (ImportError, AttributeError, ValueError) as error:
@@ -69,7 +65,7 @@ def open_prompts(config: JobConfig) -> Rows:
     if is_store(source):
         return open_store(source, config)
     if source.startswith(GENERATED):
-        prompts = _generator(source)
+        prompts = imported(source)
         if not (isinstance(prompts, list | tuple) and prompts):
             raise ValueError(f"{source} must be a list of at least one prompt")
     elif Path(source).is_file():
@@ -79,61 +75,6 @@ def open_prompts(config: JobConfig) -> Rows:
     return [Row(prompt) for prompt in prompts]
 
 
-class Footage:
-    """Captioned clips as pixels: the start of each video in a folder, or a function's."""
-
-    def __init__(self, source: str, config: JobConfig) -> None:
-        self._size, self._frames = config.size, video_frames(config.frames)
-        self._files: list[tuple[Path, str]] = []
-        if source.startswith(GENERATED):
-            self._make = _generator(source)
-            if config.count is None or not callable(self._make):
-                raise ValueError(f"{source} must be a function, and needs --count, how many clips")
-            self.count, self.identity = config.count, [source]
-            return
-        paths = sorted(
-            path
-            for path in Path(source).rglob("*")
-            if path.suffix.lower() in VIDEO_SUFFIXES and not path.name.startswith(".")
-        )
-        if not paths:
-            raise ValueError(
-                f"videos: {source} is no folder with {', '.join(VIDEO_SUFFIXES)} in it"
-            )
-        self._files = [(path, _caption(path)) for path in paths[: config.count]]
-        self.count = len(self._files)
-        self.identity = [f"{p.name} {p.stat().st_size} {caption}" for p, caption in self._files]
-
-    def check(self) -> None:
-        """Find a short or broken video now, and not hours into encoding."""
-        for path, _ in self._files:
-            self._read(path, (16, 16))
-
-    def __getitem__(self, number: int) -> tuple[str, Tensor]:
-        """A caption and uint8 [frames, H, W, 3]."""
-        if self._files:
-            path, caption = self._files[number]
-            return caption, self._read(path, self._size)
-        caption, pixels = self._make(number, self._frames)
-        return caption, fit(torch.as_tensor(pixels), self._size)
-
-    def _read(self, path: Path, size: tuple[int, int]) -> Tensor:
-        frames = list(islice(read_frames(path, size), self._frames))
-        if len(frames) < self._frames:
-            raise ValueError(
-                f"{path} lasts {len(frames) / FPS:.2f} s, and a clip needs "
-                f"{self._frames / FPS:.2f} s: remove it, or lower --frames"
-            )
-        return torch.stack(frames)
-
-
-def _caption(video: Path) -> str:
-    path = video.with_suffix(".txt")
-    if not (path.is_file() and (caption := " ".join(read_text(path).split()))):
-        raise ValueError(f"{video} has no caption: write one in {path.name}, beside it")
-    return caption
-
-
 class ReleasedTrajectories:
     """HiAR's folder of 00000.pt and so on, each {prompt: [1, levels, F, 16, h, w]}.
 
@@ -141,7 +82,7 @@ class ReleasedTrajectories:
     """
 
     def __init__(self, paths: list[Path], config: JobConfig) -> None:
-        self._paths, self._config = paths, config
+        self.paths, self._config = paths, config
         latents = self[0].latents
         assert latents is not None
         causvid = shifted_timesteps(50, 8)
@@ -151,10 +92,10 @@ class ReleasedTrajectories:
         self.levels = (*known[len(latents)], 0.0)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.paths)
 
     def __getitem__(self, number: int) -> Row:
-        path = self._paths[number]
+        path = self.paths[number]
         try:
             ((prompt, states),) = torch.load(path, "cpu", weights_only=True, mmap=True).items()
             latents = states.squeeze(0).transpose(1, 2)
@@ -188,6 +129,15 @@ def open_trajectories(source: str, config: JobConfig, steps: int) -> tuple[Rows,
             f"{_listed(wanted)}: make trajectories with this config"
         )
     return rows, levels
+
+
+def contents(rows: Rows) -> str:
+    """A fingerprint that changes when the data does, and that reads no latents."""
+    if isinstance(rows, Store):
+        return fingerprint(rows.index)
+    if isinstance(rows, ReleasedTrajectories):
+        return fingerprint([path.name for path in rows.paths])
+    return fingerprint([rows[number].prompt for number in range(len(rows))])
 
 
 def saved_steps(teacher: SamplerConfig, student: SamplerConfig) -> list[int]:

@@ -1,32 +1,24 @@
 """`encode`: prompts to text embeddings, and captioned videos to latents."""
 
-import hashlib
-import json
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..geometry import CHANNELS
 from .cluster import Cluster
 from .config import JobConfig
-from .data import Footage, Rows, is_store, open_prompts, open_store
+from .data import Rows, contents, is_store, open_prompts, open_store
+from .footage import Footage
 from .job import Job
-from .store import INDEX, Row, Store, fill
+from .store import INDEX, Row, Store, fill, fingerprint
 
 log = logging.getLogger(__name__)
 
 PROMPTS_AT_ONCE = 64  # umT5's weights cross to the device once for each call
 
 
-def fingerprint(items: Sequence[str]) -> str:
-    return hashlib.blake2b(json.dumps(items).encode(), digest_size=8).hexdigest()
-
-
 def prompts_fingerprint(prompts: Rows) -> str:
-    if isinstance(prompts, Store):
-        return prompts.index["source"]
-    return fingerprint([prompts[number].prompt for number in range(len(prompts))])
+    return prompts.index["source"] if isinstance(prompts, Store) else contents(prompts)
 
 
 def encode(config: JobConfig, cluster: Cluster) -> None:
@@ -65,20 +57,21 @@ def _encode_prompts(job: Job, prompts: Rows) -> Store:
 
 def _encode_videos(job: Job, source: str, folder: Path) -> Store:
     config, footage = job.config, Footage(source, job.config)
-    if job.cluster.leads and not (folder / INDEX).exists():
-        footage.check()
 
     def make(numbers: range) -> list[Row]:
-        clips = (footage[number] for number in numbers)
+        clips = footage.read(numbers, Store(folder).index.get("clips", []))
         rows = [Row(text, latents=job.codec.encoding()(pixels[None])[0]) for text, pixels in clips]
         return [replace(row, text=text) for row, text in zip(rows, job.texts(rows), strict=True)]
 
-    index = {
+    index: dict[str, object] = {
         "kind": "videos",
-        "count": footage.count,
         "shape": [CHANNELS, *config.shape],
         "source": fingerprint(footage.identity),
         "text_encoder": config.text_encoder,
         "vae": config.vae,
     }
+    if not footage.captions:
+        index["count"] = config.count
+    elif job.cluster.leads and not (folder / INDEX).exists():
+        index |= footage.survey()
     return fill(folder, job.cluster, index, make, job.negative, PROMPTS_AT_ONCE)

@@ -17,7 +17,7 @@ from ..checkpoints.quantisation import dequantised
 from ..wan.transformer import Architecture, WanTransformer
 from .cluster import Cluster, whole
 from .config import TrainConfig
-from .data import Rows
+from .data import Rows, contents
 from .draws import Draws
 from .job import Job
 from .learner import Learner
@@ -50,7 +50,8 @@ class Training(Job):
             raise ValueError(f"batch {config.batch} must be a multiple of the {cluster.size} ranks")
         if (config.model is None) == (config.architecture is None):
             raise ValueError(
-                "give one of --model, to start from, and `architecture`, for a new one"
+                "give either --model, the weights to start from, or `architecture` for new ones; "
+                "a config of your own drops the other with `model: null` or `architecture: null`"
             )
         if config.lora_rank and config.model is None:
             raise ValueError("lora_rank needs a `model` to adapt")
@@ -73,8 +74,10 @@ class Training(Job):
 
     def prepare(self, sources: Sequence[Rows], *others: Architecture) -> None:
         """The last checks before weights load. The first source gives the sample prompts."""
+        self._checkpoints.check_data(" ".join(map(contents, sources)))
         for rows in sources:
             self.check_text(rows, self.architecture, *others)
+        self.config.out.mkdir(parents=True, exist_ok=True)
         if self.config.monitor.every:
             self._samples = Samples(self, self.config, sources[0])
 
@@ -97,6 +100,7 @@ class Training(Job):
         """The first objective is the student's."""
         config, checkpoints = self.config, self._checkpoints
         learners = [objective.learner for objective in objectives]
+        self.cluster.wait()  # for any rank's downloads: the mesh's own groups time out in minutes
         if checkpoints.step:
             log.info("Resuming %s from step %d", config.out, checkpoints.step)
             checkpoints.load(learners)
@@ -106,18 +110,25 @@ class Training(Job):
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=GRAPHS))
             leads, first = self.cluster.leads, checkpoints.step
             journal = stack.enter_context(closing(Journal(config.out, first, config.steps, leads)))
+
+            def stop_if_asked(done: int) -> None:
+                if self.cluster.any(bool(stops)):
+                    checkpoints.save(done, learners)
+                    raise InterruptedError(f"stopped and saved at step {done}: run again to resume")
+
             for step in range(first + 1, config.steps + 1):
                 values: dict[str, float] = {}
                 for objective in objectives:
                     if (step - 1) % objective.every == 0:
-                        values |= self._learn(objective, step - 1)
+                        # Until its first update a step has changed nothing, and may be dropped.
+                        values |= self._learn(
+                            objective, step - 1, None if values else stop_if_asked
+                        )
+                # Before the samples, which are slow and may fail.
+                self._keep(step, learners, self.cluster.any(bool(stops)))
                 if self._samples and _due(step, config.monitor.every):
                     values |= self._samples.take(learners[0].model, step)
                 journal.write(step, values)
-                stop = bool(self.cluster.mean(torch.tensor(float(len(stops)), device=self.device)))
-                self._keep(step, learners, stop)
-                if stop and step < config.steps:
-                    raise InterruptedError(f"stopped and saved at step {step}: run again to resume")
         self._export(learners[0], config.out / MODEL)
         log.info("Wrote %s", config.out / MODEL)
 
@@ -130,13 +141,17 @@ class Training(Job):
         if snapshot:
             self._export(learners[0], config.out / SNAPSHOTS / f"{step:06}.safetensors")
 
-    def _learn(self, objective: Objective, step: int) -> dict[str, float]:
-        """One update, from this rank's share of the batch."""
+    def _learn(
+        self, objective: Objective, step: int, before_pass: Callable[[int], None] | None
+    ) -> dict[str, float]:
+        """One update, from this rank's share of the batch. `step` counts from 0."""
         config, learner = self.config, objective.learner
         share = config.batch // self.cluster.size
         mine = range(self.cluster.rank * share, (self.cluster.rank + 1) * share)
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
         for start in range(0, share, self.micro_batch):
+            if before_pass:
+                before_pass(step)
             samples, update = mine[start : start + self.micro_batch], step // objective.every
             draws = Draws(config.seed, learner.name, update, config.batch, samples, self.device)
             for name, loss, weight in objective.losses(draws):
@@ -172,7 +187,7 @@ def _due(step: int, every: int) -> bool:
 
 @contextmanager
 def _stop_requests() -> Iterator[list[int]]:
-    """SIGTERM and Ctrl+C let the step finish and be saved. A second Ctrl+C does not wait."""
+    """SIGTERM and Ctrl+C ask the loop to save and stop. A second Ctrl+C does not wait."""
     requests: list[int] = []
 
     def request(number: int, frame: object) -> None:

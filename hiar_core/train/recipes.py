@@ -8,6 +8,7 @@ from typing import Any, get_args, get_type_hints
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from ..prompt_files import read_text
 from .config import DistillConfig, FinetuneConfig, InitConfig, JobConfig, TrajectoriesConfig
 
 BUNDLED = Path(__file__).parent / "configs"
@@ -20,6 +21,17 @@ CONFIGS: dict[str, type[JobConfig]] = {
 }
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys, and drop a whole section without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for at, (key, _) in enumerate(node.value):
+            if key.value in names[:at]:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
+        return super().construct_mapping(node, deep)
+
+
 def bundled_names() -> list[str]:
     return sorted(path.stem for path in BUNDLED.glob("*.yaml"))
 
@@ -29,7 +41,7 @@ def load_config(command: str, name: str) -> Any:
     Both override the file that it `extends`."""
     path = _find(name, Path())
     values = _values(command, path, ())
-    values.setdefault("out", Path("runs", f"{path.stem}-{command}"))
+    values["out"] = Path(str(values.get("out") or f"runs/{path.stem}-{command}")).expanduser()
     try:
         return TypeAdapter(CONFIGS[command]).validate_python(values)
     except ValidationError as error:
@@ -52,14 +64,15 @@ def _values(command: str, path: Path, children: tuple[Path, ...]) -> dict[str, A
     if path in children:
         raise ValueError(f"{path} extends itself: remove an `extends`")
     try:
-        shared = yaml.safe_load(path.read_bytes()) or {}
+        shared = yaml.load(read_text(path), _Loader) or {}
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(shared, dict) or not isinstance(shared.get(command) or {}, dict):
         raise ValueError(f"{path} must hold `key: value` lines, as must its `{command}` section")
     parent = shared.pop("extends", None)
-    sections = {name: shared.pop(name) for name in CONFIGS if isinstance(shared.get(name), dict)}
-    values = _merged(shared, sections.get(command, {}))
+    named = [name for name in CONFIGS if isinstance(shared.get(name, ""), dict | None)]
+    sections = {name: shared.pop(name) for name in named}
+    values = _merged(shared, sections.get(command) or {})
     _check_keys(CONFIGS[command], values, f"{path}: {command} has no key ", ("extends", *CONFIGS))
     if parent is None:
         return values

@@ -39,6 +39,7 @@ class Checkpoints:
             "command": type(config).__name__.removesuffix("Config").lower(),
             **{key: value for key, value in asdict(config).items() if key not in FREE},
         }
+        self._data: str | None = None
         self.step = max(self._steps(), default=0)
         if self.step:
             found = read_versioned(self._path(self.step) / "run.json", VERSION)
@@ -47,10 +48,20 @@ class Checkpoints:
                     f"{config.out} holds another run ({'; '.join(changes[:4])}): choose another "
                     "--out, or repeat that run's settings to resume it"
                 )
+            self._data = found.get("data")
             if self.step > config.steps:
                 raise ValueError(f"{config.out} is already at step {self.step}: raise --steps")
         elif models := [*config.out.glob(MODEL), *config.out.glob(f"{SNAPSHOTS}/*")]:
             raise ValueError(f"{models[0]} exists, with no checkpoint: choose another --out")
+
+    def check_data(self, data: str) -> None:
+        """The settings name the data by its path; `data` is a fingerprint of what is there."""
+        if self._data not in (None, data):
+            raise ValueError(
+                f"the data has changed since {self._path(self.step)} was saved: put it back to "
+                "resume, or choose another --out"
+            )
+        self._data = data
 
     def _steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
@@ -72,6 +83,8 @@ class Checkpoints:
             learner.publish()
 
     def save(self, step: int, learners: Sequence[Learner]) -> None:
+        if step == self.step:
+            return
         partial = self._folder / "partial"
         if self._cluster.leads:
             shutil.rmtree(partial, ignore_errors=True)
@@ -82,7 +95,9 @@ class Checkpoints:
             raise OSError(f"can't write {partial} ({_cause(error)}): is the disk full?") from None
         if self._cluster.leads:
             with (partial / "run.json").open("w") as file:
-                json.dump({"version": VERSION, **self._identity}, file, indent=1)
+                json.dump(
+                    {"version": VERSION, "data": self._data, **self._identity}, file, indent=1
+                )
                 file.flush()
                 os.fsync(file.fileno())
             partial.rename(self._path(step))

@@ -1,7 +1,9 @@
 """The one format of prepared data: a folder of safetensors shards and an index.json."""
 
+import hashlib
 import json
 import math
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
+from ..memory import gigabytes
 from .cluster import Cluster
 
 VERSION = 1
@@ -40,6 +43,10 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     if newer:
         raise ValueError(f"{path} was written by a newer version: update ComfyUI-HiAR to read it")
     return content
+
+
+def fingerprint(content: object) -> str:
+    return hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
 def differences(found: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> list[str]:
@@ -119,10 +126,15 @@ def fill(
 def _create(folder: Path, index: dict[str, Any], negative: Callable[[], Row]) -> None:
     if any(path.stem != "negative" for path in folder.glob("*.safetensors")):
         raise ValueError(f"{folder} already holds other files: choose another --out")
-    row = negative()
     folder.mkdir(parents=True, exist_ok=True)
-    _write(folder / "negative.safetensors", [row])
-    rows = max(1, min(SHARD_ROWS, SHARD_BYTES // (4 * math.prod(index["shape"]))))
+    row_bytes, free = 4 * math.prod(index["shape"]), shutil.disk_usage(folder).free
+    if (needed := index["count"] * row_bytes) > free:
+        raise OSError(
+            f"{index['count']} rows of {index['kind']} take {gigabytes(needed)}, and {folder} has "
+            f"{gigabytes(free)} free: make fewer with --count, or choose another --out"
+        )
+    _write(folder / "negative.safetensors", [negative()])
+    rows = max(1, min(SHARD_ROWS, SHARD_BYTES // row_bytes))
     partial = (folder / INDEX).with_suffix(".partial")
     partial.write_text(json.dumps({"version": VERSION, "shard_rows": rows, **index}, indent=1))
     partial.replace(folder / INDEX)
@@ -136,7 +148,10 @@ def _write(path: Path, rows: list[Row]) -> None:
         if tensor is not None
     }
     partial = path.with_suffix(".partial")
-    save_file(tensors, partial, {"prompts": json.dumps([row.prompt for row in rows])})
+    try:
+        save_file(tensors, partial, {"prompts": json.dumps([row.prompt for row in rows])})
+    except SafetensorError as error:
+        raise OSError(f"can't write {path} ({error}): make room and repeat the command") from None
     partial.replace(path)
 
 

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import torch
 
 from hiar_core.checkpoints import PRESETS
 from hiar_core.train import budget
@@ -35,6 +38,28 @@ def test_a_file_overrides_what_it_extends_and_the_command_line_overrides_both(tm
     assert config.out.name == "my 配置-distill"
 
 
+def test_an_empty_section_is_passed_over_and_a_tilde_is_the_home_folder(tmp_path):
+    (tmp_path / "my.yaml").write_text("extends: hiar\nout: ~/run\ndistill:\nfinetune:\n")
+    config = load_config("distill", str(tmp_path / "my.yaml"))
+    assert (config.steps, config.out) == (20000, Path.home() / "run")
+
+
+def test_an_output_that_is_no_folder_is_found_before_weights_load(train, tmp_path, monkeypatch):
+    (tmp_path / "run").touch()
+    monkeypatch.delattr("hiar_core.train.loop.build")
+    with pytest.raises(FileExistsError):
+        train("distill --forward-kl.weight 0")
+
+
+def test_running_out_of_gpu_memory_is_one_message(train, monkeypatch):
+    def exhausted(*arguments, **options):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("hiar_core.train.loop.build", exhausted)
+    with pytest.raises(MemoryError, match="smaller --micro-batch"):
+        train("distill --forward-kl.weight 0")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -48,6 +73,7 @@ def test_a_file_overrides_what_it_extends_and_the_command_line_overrides_both(tm
         ("size: [830, 480]", "try 832x480"),
         ("extends: bad.yaml", "extends itself"),
         ("- a list", "key: value"),
+        ("distill: {steps: 2}\ndistill: {seed: 1}", "line 2 repeats the key distill"),
         ("steps: [", "not valid YAML"),
     ],
 )

@@ -1,17 +1,22 @@
 import json
 import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from training_runs import PROMPTS, journal
 
 from hiar_core import load_model, sample
 from hiar_core.demo import world
 from hiar_core.demo.vocabulary import Vocabulary
+from hiar_core.parts import load_codec
 from hiar_core.train import store
+from hiar_core.train.captions import captioned_videos
 from hiar_core.train.groups import Solver
 from hiar_core.train.store import Store
-from hiar_core.video import VideoWriter
+from hiar_core.video import VideoWriter, read_frames
 
 
 def write_video(path, frames=21, caption="a red ball"):
@@ -34,12 +39,83 @@ def test_a_folder_of_captioned_videos_is_encoded_and_trained_on(train, tmp_path)
     write_video(tmp_path / "clips" / "球 1.MP4", caption="\ufeffa red\r\nball, 红\r\n")
     write_video(tmp_path / "clips" / "more" / "b.mp4", frames=30)
     (tmp_path / "clips" / "._b.mp4").write_bytes(b"left by macOS")
-    encoded = train("encode --videos", tmp_path / "clips", out="encoded")
+    write_video(tmp_path / "clips" / ".trash" / "c.mp4", caption="")
+    write_video(tmp_path / "clips" / "run" / "samples" / "000200-causal-0.mp4", caption="")
+    encoded = train("encode --videos", tmp_path / "clips", out="clips/run")
     rows = Store(encoded)
     assert [rows[n].prompt for n in range(len(rows))] == ["a red ball", "a red ball, 红"]
     assert rows[0].latents.shape == (16, 6, 4, 4)
+    shutil.rmtree(encoded / "samples")
     raw = train("finetune --videos", tmp_path / "clips", out="raw")
     assert journal(raw) == journal(train("finetune --videos", encoded))
+
+
+def test_a_long_video_gives_all_its_whole_clips_across_shards(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "SHARD_ROWS", 2)
+    clips, codec = tmp_path / "clips", load_codec("demo", torch.device("cpu"))
+    write_video(clips / "a.mp4", frames=70)
+    write_video(clips / "b.mp4", frames=42, caption="a blue ball")
+    rows = Store(train("encode --videos", clips))
+    assert [rows[n].prompt for n in range(len(rows))] == 3 * ["a red ball"] + 2 * ["a blue ball"]
+    for number, (name, at) in enumerate([("a", 0), ("a", 21), ("a", 42), ("b", 0), ("b", 21)]):
+        pixels = torch.stack(list(read_frames(clips / f"{name}.mp4", (32, 32))))[at : at + 21]
+        assert torch.equal(rows[number].latents, codec.encoding()(pixels[None])[0])
+    lost = rows[3].latents.clone()
+    shutil.copytree(rows.folder, tmp_path / "cut", ignore=shutil.ignore_patterns("000001.*"))
+    assert torch.equal(Store(train("encode --videos", clips, out="cut"))[3].latents, lost)
+    assert len(Store(train("encode --count 4 --videos", clips, out="four"))) == 4
+    with pytest.raises(ValueError, match="holds other data"):
+        train("encode --count 3 --videos", clips, out="four")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'file,caption\nsub/球 1.mp4,"red, round; 红"\n',
+        '\ufeff\r\n Prompt ;id;VIDEO\r\n;;\r\n"red,\r\nround; 红";1;sub\\球 1.mp4;\r\n',
+        "file_name\ttext\nsub/球 1.mp4\tred, round; 红",
+    ],
+)
+def test_a_caption_table_is_read_as_spreadsheets_save_it(tmp_path, text):
+    video, table = tmp_path / "sub" / "球 1.mp4", tmp_path / "metadata.csv"
+    video.parent.mkdir()
+    video.touch()
+    table.write_bytes(text.encode())
+    for source in (table, tmp_path):
+        assert captioned_videos(source, tmp_path / "out") == {video: "red, round; 红"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.mp4,red", "first line that names one column file"),
+        ("file,caption,prompt\na.mp4,red,blue", "names one column caption"),
+        ("file,caption\na.mp4,red, round", "line 2 has too many cells"),
+        ("file,caption\n\nb.mp4,red", "line 3: there is no video 'b.mp4'"),
+        ("file,caption\na.mp4", "line 2: give a.mp4 exactly one caption"),
+        ("file,caption\na.mp4,red\na.mp4,blue", "line 3: give a.mp4 exactly one caption"),
+        ('file,caption\na.mp4,"red\na.mp4,blue', "line 3: unexpected end"),
+    ],
+)
+def test_a_mistake_in_a_caption_table_is_named(tmp_path, text, message):
+    (tmp_path / "a.mp4").touch()
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        captioned_videos(tmp_path / "table.csv", tmp_path / "out")
+
+
+def test_a_disk_that_is_too_small_or_fills_up_is_one_message(train, monkeypatch):
+    def full(*arguments):
+        raise SafetensorError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**9))
+        with pytest.raises(OSError, match=r"take 30\.7 GB.* fewer with --count"):
+            train("trajectories --count 1000000")
+        patch.setattr(store, "save_file", full)
+        with pytest.raises(OSError, match="No space left"):
+            train("trajectories")
+    assert len(Store(train("trajectories"))) == 3
 
 
 @pytest.mark.parametrize(
@@ -50,10 +126,11 @@ def test_a_folder_of_captioned_videos_is_encoded_and_trained_on(train, tmp_path)
         (lambda p: (p.write_text("x"), p.with_suffix(".txt").write_text("red")), "read .*bad.mp4"),
     ],
 )
-def test_a_bad_video_is_named_before_anything_is_encoded(train, tmp_path, spoil, message):
+def test_every_bad_video_is_named_before_anything_is_encoded(train, tmp_path, spoil, message):
     write_video(tmp_path / "clips" / "a.mp4")
     spoil(tmp_path / "clips" / "bad.mp4")
-    with pytest.raises(ValueError, match=message):
+    spoil(tmp_path / "clips" / "worse.mp4")
+    with pytest.raises(ValueError, match=rf"{message}.*\n.*worse\.mp4"):
         train("encode --videos", tmp_path / "clips")
     assert not (tmp_path / "run").exists()
 

@@ -12,6 +12,8 @@ import torch
 from training_runs import journal, same_weights, weights
 
 from hiar_core.train import losses
+from hiar_core.train.cluster import Cluster
+from hiar_core.train.monitor import Samples
 from hiar_core.train.store import Store
 
 KILLED_IN_SECOND_SAVE = """
@@ -62,6 +64,47 @@ def test_sigterm_saves_first_and_the_run_goes_on_from_there(train, tmp_path, mon
     assert saved_steps(tmp_path / "run") == ["000002"]
     assert signal.getsignal(signal.SIGTERM) == handler
     assert same_weights(unbroken, train("distill --steps 3"))
+
+
+@pytest.mark.parametrize(("call", "saved"), [(3, 1), (5, 3)])
+def test_sigterm_drops_a_step_that_has_made_no_update_yet(train, monkeypatch, call, saved):
+    line = "distill --steps 4 --micro-batch 1 --save-every 3"
+    unbroken = train(line, out="unbroken")
+    at_call(monkeypatch, call, lambda loss: signal.raise_signal(signal.SIGTERM) or loss)
+    with pytest.raises(InterruptedError, match=f"saved at step {saved}"):
+        train(line)
+    resumed = train(line)
+    assert same_weights(unbroken, resumed)
+    assert journal(unbroken) == journal(resumed)
+
+
+def test_a_checkpoint_is_saved_before_that_steps_samples_can_fail(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(Samples, "take", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train("distill --monitor.every 2")
+    assert saved_steps(tmp_path / "run") == ["000002"]
+
+
+def test_a_resume_refuses_data_that_has_changed_under_its_path(train, tmp_path):
+    prompts, line = tmp_path / "prompts.txt", "distill --forward-kl.weight 0 --prompts"
+    prompts.write_text("a red ball\na blue ball")
+    train(line, prompts)
+    prompts.write_text("a red ball\na green ball")
+    with pytest.raises(ValueError, match="the data has changed since"):
+        train(line, prompts, "--steps", 3)
+    prompts.write_text("a red ball\n\na blue ball\n")
+    assert len(journal(train(line, prompts, "--steps", 3))) == 3
+
+
+def test_the_mesh_keeps_to_gloo_beside_a_gpu(tmp_path, monkeypatch):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        mesh = Cluster.mesh.__wrapped__(Cluster(torch.device("cpu")), "hybrid")
+        assert mesh.get_group() is torch.distributed.group.WORLD
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.slow
@@ -130,6 +173,7 @@ def assert_close_runs(one, other):
 def test_two_ranks_equal_one_with_accumulation_and_each_resumes_the_other(train, recipe, tmp_path):
     full = "distill --micro-batch 1 --monitor.every 4 --monitor.prompts red --steps"
     lora = "finetune --causal --micro-batch 1 --lora-rank 2"
+    mixed = "distill --micro-batch 1 --lora-rank 2 --precision bfloat16 --steps 3"
     train(f"{full} 2", out="from one")
     lines = {
         "two": [f"{full} 4"],
@@ -137,6 +181,7 @@ def test_two_ranks_equal_one_with_accumulation_and_each_resumes_the_other(train,
         "from one": [f"{full} 4"],
         "from two": [f"{full} 2"],
         "lora two": [lora],
+        "mixed two": [mixed],
         "solved two": ["trajectories --count 260 --micro-batch 64"],
     }
     commands = [
@@ -156,6 +201,10 @@ def test_two_ranks_equal_one_with_accumulation_and_each_resumes_the_other(train,
         assert_close_runs(one, out)
     assert same_weights(tmp_path / "two", tmp_path / "resumed")
     assert_close_runs(train(lora, out="lora one"), tmp_path / "lora two")
+    for a, b in zip(
+        journal(train(mixed, out="mixed")), journal(tmp_path / "mixed two"), strict=True
+    ):
+        assert a == pytest.approx(b, rel=0.05)
     alone, shared = Store(train(lines["solved two"][0])), Store(tmp_path / "solved two")
     for row in (0, 259):
         torch.testing.assert_close(alone[row].latents, shared[row].latents)
