@@ -28,7 +28,7 @@ def save_model(
     with naming(Path(path)):
         tensors = in_wan_layout(tensors)
         check_weights(dequantised(tensors).stored, architecture)
-    _write(Path(path), tensors, model_metadata(architecture, card), overwrite)
+    write_tensors(Path(path), tensors, model_metadata(architecture, card), overwrite)
 
 
 def save_lora(
@@ -49,7 +49,7 @@ def save_lora(
         tensors[f"{prefix}lora_down.weight"] = down
         tensors[f"{prefix}lora_up.weight"] = up
         tensors[f"{prefix}alpha"] = torch.tensor(float(alpha))
-    _write(Path(path), tensors, card_metadata(card), overwrite)
+    write_tensors(Path(path), tensors, card_metadata(card), overwrite)
 
 
 def check_target(path: Path, overwrite: bool) -> None:
@@ -59,7 +59,7 @@ def check_target(path: Path, overwrite: bool) -> None:
         raise ValueError(f"{path} exists. Choose another name, or overwrite it with --overwrite")
 
 
-def _write(
+def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], overwrite: bool
 ) -> None:
     """The file appears whole or not at all."""

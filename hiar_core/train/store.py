@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
+from ..checkpoints.saving import write_tensors
 from ..memory import gigabytes
 from .cluster import Cluster
 
@@ -147,12 +147,9 @@ def _write(path: Path, rows: list[Row]) -> None:
         for name, tensor in (("text", row.text), ("latents", row.latents))
         if tensor is not None
     }
-    partial = path.with_suffix(".partial")
-    try:
-        save_file(tensors, partial, {"prompts": json.dumps([row.prompt for row in rows])})
-    except SafetensorError as error:
-        raise OSError(f"can't write {path} ({error}): make room and repeat the command") from None
-    partial.replace(path)
+    write_tensors(
+        path, tensors, {"prompts": json.dumps([row.prompt for row in rows])}, overwrite=True
+    )
 
 
 def _open(path: Path) -> tuple[Any, list[str], bool]:
