@@ -1,6 +1,7 @@
 """Nodes that turn an image or a video into a LATENT for a sampler to start from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,10 +14,22 @@ from ..hiar_core.render import encode_ending, encode_frames
 from ..hiar_core.video import fit
 from .codecs import load_encoder
 from .latents import Cut, to_latent
+from .loading import origin_of
 from .policy import Policy, PolicyType, policy_for
-from .videos import as_bytes, frames_of, size_inputs
+from .videos import WAN_SIZE, as_bytes, frames_of, size_for, size_inputs
 
-WAN_SIZE = (832, 480)
+OWN_SHAPE = "the video's own, scaled down to the model's number of pixels"
+
+
+@dataclass
+class _Counted:
+    frames: Iterable[Tensor]
+    count: int = 0
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for frame in self.frames:
+            self.count += 1
+            yield frame
 
 
 class HiAREncodeImage(io.ComfyNode):
@@ -32,7 +45,7 @@ class HiAREncodeImage(io.ComfyNode):
                 io.Image.Input(
                     "image", tooltip="Scaled and cropped to fit. A batch makes a video of each."
                 ),
-                *size_inputs(WAN_SIZE),
+                *size_inputs(),
                 io.Mask.Input(
                     "transparency",
                     optional=True,
@@ -70,23 +83,17 @@ class HiAREncodeVideo(io.ComfyNode):
             inputs=[
                 io.Vae.Input("vae", tooltip="The Wan 2.1 VAE."),
                 io.Video.Input("video", tooltip="Any size and frame rate; read at 16 fps."),
-                *size_inputs(WAN_SIZE),
+                *size_inputs(OWN_SHAPE),
             ],
             outputs=[io.Latent.Output(display_name="source")],
         )
 
     @classmethod
     def execute(cls, vae: Any, video: Input.Video, width: int, height: int) -> io.NodeOutput:
-        count = 0
-
-        def counted() -> Iterator[Tensor]:
-            nonlocal count
-            for frame in frames_of(video, (width, height)):
-                count += 1
-                yield frame
-
-        latents = encode_frames(load_encoder(vae, (width, height)), counted())
-        return io.NodeOutput(to_latent(latents, Cut(count)))
+        size = size_for(video, width, height, WAN_SIZE)
+        frames = _Counted(frames_of(video, size))
+        latents = encode_frames(load_encoder(vae, size), frames)
+        return io.NodeOutput(to_latent(latents, Cut(frames.count)))
 
 
 class HiARContinueVideo(io.ComfyNode):
@@ -102,7 +109,7 @@ class HiARContinueVideo(io.ComfyNode):
                 io.Model.Input("model", tooltip="Its window decides how much is encoded."),
                 io.Vae.Input("vae", tooltip="The Wan 2.1 VAE."),
                 io.Video.Input("video", tooltip="Any size and frame rate; read at 16 fps."),
-                *size_inputs(WAN_SIZE),
+                *size_inputs(OWN_SHAPE),
                 io.Boolean.Input(
                     "keep_original",
                     default=True,
@@ -125,8 +132,10 @@ class HiARContinueVideo(io.ComfyNode):
         keep_original: bool,
         policy: Policy | None = None,
     ) -> io.NodeOutput:
-        config, size = policy_for(model, policy).config, (width, height)
-        latents = encode_ending(load_encoder(vae, size), frames_of(video, size), config)
-        frames = video_frames(latents.shape[2])
-        cut = Cut(frames, skip=frames, lead=video if keep_original else None)
+        config = policy_for(model, policy).config
+        size = size_for(video, width, height, origin_of(model).card.size)
+        frames = _Counted(frames_of(video, size))
+        latents = encode_ending(load_encoder(vae, size), frames, config)
+        seen = video_frames(latents.shape[2])
+        cut = Cut(seen, skip=seen, continues=frames.count, lead=video if keep_original else None)
         return io.NodeOutput(to_latent(latents, cut))

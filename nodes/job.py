@@ -13,6 +13,7 @@ from torch import Tensor
 from ..hiar_core.codec import DecoderMemory
 from ..hiar_core.config import Order
 from ..hiar_core.denoiser import PROMPTS_KEPT
+from ..hiar_core.flow import seeded_noise
 from ..hiar_core.geometry import FPS, frames_in, latent_frames, latent_size
 from ..hiar_core.memory import Workload, gigabytes
 from ..hiar_core.placement import Placement, place
@@ -76,6 +77,7 @@ class Job:
         self.size = self._size()
         # An image is the first frame of the length asked for; a longer prefix comes before it.
         start = before.end if before and before.end and (before.end > 1 or before.skip) else 0
+        end: int | None
         if whole:
             end = min(whole.end or 0, start + frames_in(request.seconds))
         else:
@@ -93,7 +95,12 @@ class Job:
             batch=max(map(len, given)),
             prompts=PROMPTS_KEPT if endless or len(self.timeline.texts) > 1 else 1,
         )
-        settings = {"model": self.origin.description, "sampler": asdict(config)}
+        for seconds in self.timeline.unused(config.block_frames, self.work.blocks):
+            live.note(
+                f"The event at {seconds - start / FPS:g} s is not used: the video ends, or the "
+                "next event comes, before another block starts."
+            )
+        settings: dict[str, Any] = {"model": self.origin.description, "sampler": asdict(config)}
         settings |= {"seed": request.seed, "size": self.size, "fast": self.origin.fast}
         self.cut = replace(before or Cut(0), end=end, fast=self.origin.fast, settings=settings)
 
@@ -168,7 +175,7 @@ class Job:
         lossy = request.attention == EIGHT_BIT or (request.attention == "auto" and self.origin.fast)
         options = {
             "config": self.work.config,
-            "seed": request.seed,
+            "noise": seeded_noise(request.seed, self.cut.continues),
             "prefix": self._prefix,
             "source": self._source,
             "compile": request.compile,

@@ -22,6 +22,8 @@ class Cut:
     """Latents come four frames at a time, so a few may lie past the end. None is endless."""
     skip: int = 0
     """Leading frames that only repeat the end of a continued file."""
+    continues: int = 0
+    """All the frames of that file, which keep its continuation's noise apart from its own."""
     lead: Input.Video | None = None
     """That file, if it goes in front."""
     fast: bool = False

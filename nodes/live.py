@@ -149,7 +149,7 @@ class Live:
             over = self._over
             with self._lock:
                 cells, self._cells = self._cells, []
-            pictures = []
+            pictures: list[dict[str, Any]] = []
             while self._waiting and len(pictures) < PICTURES_A_MESSAGE and may_draw():
                 spent -= time.perf_counter()
                 pictures.append(self._picture())

@@ -43,10 +43,10 @@ def origin_of(model: ModelPatcher) -> Origin:
     """Our loader's record or, after the stock loader, what the file itself shows."""
     if origin := model.get_attachment(ORIGIN):
         return origin
-    factory, arguments, *_ = model.cached_patcher_init or (None, ())
-    if factory is comfy.sd.load_diffusion_model:
+    reload = model.cached_patcher_init
+    if reload and reload[0] is comfy.sd.load_diffusion_model:
         try:
-            return Origin.of(read_checkpoint(Path(arguments[0])))
+            return Origin.of(read_checkpoint(Path(reload[1][0])))
         except ValueError:  # the host reads more formats than we do
             pass
     return Origin()

@@ -52,8 +52,8 @@ def policy_for(
     notes = [f"Preset {card.name}{listed}"]
     if card.role == "initialisation":
         notes.append("This is an initialisation for training: expect poor video.")
-    if untrained := [name for name in changed if name.endswith("_frames")]:
-        notes.append(f"The model was not trained with this {' or '.join(untrained)}: may flicker.")
+    if warning := config.warning_against(card.settings):
+        notes.append(warning)
     return Policy(config, tuple(notes))
 
 

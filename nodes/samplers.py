@@ -26,7 +26,7 @@ def first_inputs(seconds: float, least: float, meaning: str) -> list[io.Input]:
         io.Conditioning.Input(
             "positive", tooltip="The prompt, with any events. These models take no negative."
         ),
-        *size_inputs(),
+        *size_inputs("that of the prefix or source, or else the model's own"),
         io.Float.Input(
             "seconds",
             default=seconds,

@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import uuid
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,19 @@ from comfy_api.latest import Input, InputImpl, io
 from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
-from ..hiar_core.geometry import FPS, MAX_SIDE, SIZE_MULTIPLE
-from ..hiar_core.video import VideoWriter, read_frames
+from ..hiar_core.geometry import FPS, MAX_SIDE, SIZE_MULTIPLE, size_within
+from ..hiar_core.video import VideoWriter, read_frames, read_settings
 from ..hiar_core.video.writer import DEFAULT_CRF, MAX_CRF
 from .latents import Cut
 
 Size = tuple[int, int]
+WAN_SIZE = (832, 480)
 KEPT_PROMPTS = 8
 
 
-def size_inputs(default: Size | None = None) -> list[io.Input]:
-    """Without a default, 0 stands for a size that is known otherwise."""
-    meaning = "" if default else " 0 is that of the prefix or source, or else the model's own."
+def size_inputs(zero: str = "") -> list[io.Input]:
+    """With `zero`, which says what 0 stands for, that is the default."""
+    default, meaning = (None, f" 0 is {zero}.") if zero else (WAN_SIZE, "")
     return [
         io.Int.Input(
             name,
@@ -56,7 +57,7 @@ def as_bytes(image: Tensor) -> Tensor:
     return (image.cpu() * 255).round().clamp(0, 255).to(torch.uint8)
 
 
-def frames_of(video: Input.Video, size: Size | None = None) -> Iterator[Tensor]:
+def frames_of(video: Input.Video, size: Size | None = None) -> Generator[Tensor, None, None]:
     """uint8 [H, W, 3] at 16 a second, one at a time, inside any trim that the VIDEO has."""
     from_file = isinstance(video, InputImpl.VideoFromFile)  # others apply their trim themselves
     start, duration = video.get_active_trim_window() if from_file else (0, 0)
@@ -65,6 +66,17 @@ def frames_of(video: Input.Video, size: Size | None = None) -> Iterator[Tensor]:
         for frame in itertools.islice(frames, round(start * FPS), stop):
             model_management.throw_exception_if_processing_interrupted()
             yield frame
+
+
+def size_for(video: Input.Video, width: int, height: int, trained: Size) -> Size:
+    """For 0, the size of a video that we made, or else its shape at no more than `trained`."""
+    if width and height:
+        return width, height
+    with closing(read_frames(video.get_stream_source())) as frames:
+        rows, columns, _ = next(frames).shape
+    ours = read_settings(video.get_stream_source())
+    own = (columns, rows) if ours else size_within((columns, rows), trained)
+    return width or own[0], height or own[1]
 
 
 @contextmanager

@@ -8,9 +8,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy.weight_adapter import LoRAAdapter
 from torch import Tensor, nn
 
-from ..hiar_core.checkpoints.layouts import empty_model
 from ..hiar_core.geometry import CHANNELS
-from ..hiar_core.wan.transformer import Architecture, WanTransformer
+from ..hiar_core.wan.transformer import Architecture, WanTransformer, empty_model
 
 _PLAIN_CLASSES = ("WanModel", "CausalWanModel")
 _HOOKS = ("patches", "patches_replace", "optimized_attention_override", "ar_config")

@@ -11,7 +11,11 @@ from comfy_host import wait_for
 from comfy_models import BALL, demo_graph, wan_graph, wan_vae
 from PIL import Image
 
+from hiar_core import load_model
+from hiar_core.flow import seeded_noise
 from hiar_core.metrics import measure
+from hiar_core.parts import load_codec, load_text_encoder
+from hiar_core.render import encode_ending, stream_frames
 from hiar_core.video import read_frames, read_settings
 
 aiohttp = pytest.importorskip("aiohttp", reason="it comes with ComfyUI")
@@ -90,17 +94,27 @@ def test_an_images_transparent_parts_show_white(host):
     assert torch.equal(host.tensor(ours), host.tensor(stock))
 
 
+def continued_by_the_library(host):
+    model, codec = load_model("demo", "cpu", torch.float32), load_codec("demo", "cpu")
+    prefix = encode_ending(codec, read_frames(host.base / "input" / "example.mp4"), model.settings)
+    options = {"prefix": prefix, "skip": 4 * prefix.shape[2] - 3, "noise": seeded_noise(0, 45)}
+    text = load_text_encoder("demo")(["green"])
+    pieces = stream_frames(
+        model, text, codec, size=(64, 64), frames=16, config=model.settings, **options
+    )
+    return torch.cat(list(pieces), 1)[0].float()
+
+
 @WAYS
 def test_a_continued_file_keeps_its_frames_and_has_no_jump(host, way):
     graph, inputs, _, vae = demo_graph("a green ball")
     loaded = graph.add("LoadVideo", file="example.mp4")
-    prefix = graph.add(
-        "HiARContinueVideo", model=inputs["model"], vae=vae, video=loaded, width=64, height=64
-    )
+    prefix = graph.add("HiARContinueVideo", model=inputs["model"], vae=vae, video=loaded)
     _, centres = ball(video(host, graph, inputs, vae, prefix=prefix, seconds=1, **way))
     assert len(centres) == 45 + 16
     assert (centres[:45] - BALL.path(45)).norm(dim=1).max() < 1
-    assert 0.3 < (centres[45] - centres[44]).norm() < 4
+    assert (centres[45] - centres[44]).norm() < 4
+    assert (centres[45:] - ball(continued_by_the_library(host))[1]).norm(dim=1).max() < 0.5
 
 
 def test_a_trimmed_video_is_read_inside_its_trim(host):
@@ -151,6 +165,7 @@ def test_the_drift_node_plots_and_reports_what_the_library_measures(host):
 
 @asynccontextmanager
 async def listening(host, client):
+    wait_for(lambda: "hiar live" not in host.call("/probe/threads"))  # an earlier run's pictures
     async with (
         aiohttp.ClientSession() as session,
         session.ws_connect(f"{host.url}/ws?clientId={client}", timeout=PATIENCE) as socket,
@@ -228,7 +243,10 @@ def test_an_endless_run_takes_typed_events_and_keeps_its_video_when_stopped(host
             )
             return host.result(prompt)[1]
 
-    event = asyncio.run(direct())
+    try:
+        event = asyncio.run(direct())
+    finally:
+        host.call("/interrupt", {})
     assert event == {"finish": "execution_success", "cancel": "execution_interrupted"}[ending]
     colour, _ = ball(frames_of(host.base / "output" / f"{ending}_00001_.mp4"))
     assert (colour[0], colour[-1]) == (RED, BLUE)

@@ -72,6 +72,15 @@ def test_the_sampler_says_which_preset_is_in_force_and_what_memory_it_expects(ho
     assert "Preset self-forcing" in said and "MB beside the weights" in said
 
 
+def test_the_sampler_points_out_a_late_event_and_an_untrained_window(host):
+    graph, inputs = wan_graph()
+    text = inputs["positive"]
+    late = graph.add("HiARPromptEvent", conditioning=text, event=text, seconds=9)
+    policy = graph.add("HiARPolicy", model=inputs["model"], window_frames=6)
+    said = notes(host, graph, inputs, positive=late, policy=policy)
+    assert "event at 9 s is not used" in said and "not trained with this window_frames" in said
+
+
 def test_a_stock_loaders_model_runs_under_the_settings_in_its_file(host):
     graph, inputs = wan_graph()
     model = graph.add("UNETLoader", unet_name="converted.safetensors", weight_dtype="default")
