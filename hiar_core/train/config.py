@@ -95,6 +95,10 @@ class TrainConfig(JobConfig):
     """Steps between models kept in OUT/snapshots; 0 for none."""
     export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """Of the exported model. The 16-bit types are lossy."""
+    name: str = "custom"
+    """What the exported model calls itself."""
+    licence: str | None = None
+    """Of the exported model; by default that of the weights it starts from."""
     monitor: Monitor = Monitor()
 
     def __post_init__(self) -> None:

@@ -65,7 +65,8 @@ class Training(Job):
             card = Card("", vae=config.vae, text_encoder=config.text_encoder)
         self._card = replace(
             card,
-            name="custom",
+            name=config.name,
+            licence=config.licence or card.licence,
             settings=config.settings,
             size=config.size,
             role=role,

@@ -25,7 +25,7 @@ SNAPSHOTS = "snapshots"
 FREE = {
     *("out", "steps", "device", "precision", "check_memory", "micro_batch"),
     *("activation_checkpointing", "compile", "sharding", "save_every", "keep", "snapshot_every"),
-    *("export_dtype", "monitor"),
+    *("export_dtype", "name", "licence", "monitor"),
 }
 """The keys that may change when a run resumes."""
 

@@ -2,6 +2,7 @@
 extends: demo
 
 finetune:
+  name: demo-causal
   architecture: null
   model: demo-teacher
   causal: true

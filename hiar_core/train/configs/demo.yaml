@@ -10,6 +10,8 @@ count: 6144
 sampler: {window_frames: 9}
 
 finetune:
+  name: demo-teacher
+  licence: Apache-2.0
   architecture: {dim: 128, ffn_dim: 256, layers: 4, head_dim: 64, text_dim: 16, text_len: 2}
   steps: 11000
   batch: 16
@@ -33,6 +35,7 @@ trajectories:
   solver: {steps: 16, guidance: 1}
 
 init:
+  name: demo-init
   model: demo-teacher
   steps: 1500
   batch: 16
@@ -45,6 +48,7 @@ init:
 
 # As it stands this goes on training the shipped student, so it runs with nothing prepared.
 distill:
+  name: demo
   model: demo
   teacher: demo-teacher
   critic: demo-teacher
