@@ -11,8 +11,9 @@ export const deviceColour = (slot) => COLOURS[slot % COLOURS.length];
 
 export function shownBlocks(run) {
   const { blocks } = run.state.grid;
-  if (blocks) return { first: 0, count: blocks };
-  return { first: Math.max(0, run.lastBlock + 1 - ENDLESS_COLUMNS), count: ENDLESS_COLUMNS };
+  const first = run.firstBlock ?? 0;
+  if (blocks) return { first, count: blocks - first };
+  return { first: Math.max(first, run.lastBlock + 1 - ENDLESS_COLUMNS), count: ENDLESS_COLUMNS };
 }
 
 /** `playing` is the block on the screen, if that is known. */

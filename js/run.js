@@ -10,6 +10,8 @@ export class Run {
   state = {};
   /** Block to the device slot that took each of its steps. */
   cells = new Map();
+  /** Those before the first were given, and take no steps. */
+  firstBlock;
   lastBlock = 0;
   /** Index to a few frames, stacked in one image, that last `length` video frames. */
   pieces = new Map();
@@ -22,6 +24,7 @@ export class Run {
     for (const [block, step, slot] of cells) {
       if (!this.cells.has(block)) this.cells.set(block, []);
       this.cells.get(block)[step] = slot;
+      this.firstBlock ??= block;
       this.lastBlock = Math.max(this.lastBlock, block);
       if (!state.grid.blocks) this.cells.delete(block - ENDLESS_COLUMNS);
     }
@@ -56,7 +59,9 @@ export class Run {
       // While frames arrive in order, stay near the newest; otherwise loop over the whole video.
       const waiting = this.state.grid.inOrder && !this.state.ended;
       const again = waiting ? order.slice(-REPLAYED_PIECES)[0] : order[0];
-      this.seek(order.find((index) => index > this.#index) ?? again);
+      // Whoever steers an endless run must not fall behind it.
+      const ahead = waiting && !this.state.grid.blocks ? order.slice(-2 * REPLAYED_PIECES) : order;
+      this.seek(ahead.find((index) => index > this.#index) ?? again);
     }
     const piece = this.pieces.get(this.#index);
     return { piece, row: Math.floor((this.#frame * piece.count) / piece.length) };

@@ -114,7 +114,7 @@ class HiAREndless(io.ComfyNode):
                         if wheel.finished:
                             break
                         _take_prompts(wheel, clip, job, live)
-            live.note(f"Saved {writers[0].frames / FPS:g} s")
+            live.note(f"Saved {writers[0].frames / FPS:.1f} s")
         videos = [InputImpl.VideoFromFile(str(path)) for path in paths]
         return io.NodeOutput(videos, ui=preview | live.summary())
 
@@ -153,4 +153,5 @@ def _take_prompts(wheel: Wheel, clip: Any, job: Job, live: Live) -> None:
         except ValueError as error:  # a slip of the keyboard must not end hours of video
             live.show(reply=str(error))
         else:
-            live.show(reply=f"From {job.timeline.change(text):.1f} s: {prompt}")
+            seconds = job.timeline.change(text) - job.cut.skip / FPS
+            live.show(reply=f"From {seconds:.1f} s: {prompt}")

@@ -113,6 +113,8 @@ class Live:
         if self._enabled:
             with self._lock:
                 self._cells.append((cell.block, cell.step, cell.slot))
+                if self._progress.done == 1:
+                    self._pieces = cell.block  # so that frames are numbered as their blocks are
             final = cell.step == cell.steps - 1
             if self._drafts and (final or not self._final_only):
                 length = cell.estimate.shape[2] * TIME_STRIDE
@@ -169,7 +171,7 @@ class Live:
             stride = -(-max(frames.shape[1:3]) // PICTURE_SIDE)
             strip = frames[:, ::stride, ::stride].flatten(0, 1).contiguous()
         file = BytesIO()
-        Image.fromarray(strip.numpy()).save(file, "JPEG", quality=90)
+        Image.fromarray(strip.numpy()).save(file, "JPEG", quality=90, subsampling=0)
         jpeg = base64.b64encode(file.getvalue()).decode()
         return {"index": index, "count": len(frames), "jpeg": jpeg, **facts}
 
