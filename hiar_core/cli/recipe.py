@@ -87,19 +87,17 @@ def settle(options: Options, devices: list[torch.device]) -> Recipe:
     changes = {name: value for name, value in asdict(options.sampling).items() if value is not None}
     config = replace(checkpoint.sampler_settings(), **changes)
     log.info("%s", checkpoint.describe())
-    if warning := config.warning_against(checkpoint.card.settings or config):
-        log.warning("%s", warning)
     if direction.negative and config.guidance == 1:
         raise ValueError("--negative needs --guidance: distilled models sample without it")
     card = checkpoint.card
-    video = direction.continue_from or direction.source
-    size = (
-        parse_size(options.size)
-        if options.size
-        else own_size(video, card.size)
-        if video
-        else card.size
-    )
+    size = card.size
+    if options.size:
+        size = parse_size(options.size)
+    elif video := direction.continue_from or direction.source:
+        size = own_size(video, card.size)
+    for warning in (config.warning_against(card.settings or config), card.size_warning(size)):
+        if warning:
+            log.warning("%s", warning)
 
     frames = None if options.endless else frames_in(options.seconds or DEFAULT_SECONDS)
     if direction.source:

@@ -214,9 +214,11 @@ def test_a_stranger_s_video_keeps_its_shape_within_the_model_s_area(generate):
     assert frames("a.mp4").shape == (5, 32, 16, 3)
 
 
-def test_an_untrained_window_and_an_event_past_the_end_get_a_warning(generate, caplog):
+def test_untrained_settings_and_an_event_past_the_end_get_a_warning(generate, caplog):
     Path("story.txt").write_text("1:30 waves")
-    assert generate("a fox", "--seconds", 1, "--window-frames", 6, "--timeline", "story.txt") == 0
+    untrained = ["--window-frames", 6, "--size", "64x32"]
+    assert generate("a fox", "--seconds", 1, *untrained, "--timeline", "story.txt") == 0
+    assert "trained at 32x16" in caplog.text
     assert "not trained with this window_frames" in caplog.text
     assert "90 s is never used" in caplog.text
 
