@@ -1,6 +1,7 @@
 """What tensors can't say about a model, and how a safetensors header stores it."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Literal
@@ -33,6 +34,14 @@ class Card:
         check_choice("role", self.role, Role)
         width, height = self.size
         object.__setattr__(self, "size", (int(width), int(height)))
+
+    def size_warning(self, size: tuple[int, int]) -> str | None:
+        """What to tell a user who asks for far more or fewer pixels than the model has seen."""
+        if 1 / 3 < math.prod(size) / math.prod(self.size) < 3:
+            return None
+        return "The model was trained at {}x{}: expect poor video at {}x{}.".format(
+            *self.size, *size
+        )
 
 
 def card_metadata(card: Card) -> dict[str, str]:
