@@ -112,6 +112,8 @@ def test_an_endless_runs_controls_post_its_token_and_go_when_it_ends(frontend):
 def test_the_policy_node_shows_each_steps_context_level(frontend):
     node = opened(frontend, "HiAR policies side by side", "HiARPolicy")
     output = {"hiar": [{"notes": [MARKUP], "levels": [[1000, 937.5], [937.5, 0]]}]}
+    frontend.queue()  # newer frontends pass on only the results of their own jobs
+    frontend.tell("execution_start", prompt_id="queued", timestamp=0)
     frontend.tell("executed", node=node, display_node=node, output=output, prompt_id="queued")
     expect(frontend.page.locator(".hiar-level")).to_have_text(["1000", "938", "938", "clean"])
     assert not frontend.page.locator(".hiar-panel img").count()
