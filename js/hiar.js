@@ -36,6 +36,7 @@ function receive({ detail }) {
   const run = last?.state.run === detail.run ? last : new Run();
   lastRuns.set(detail.node, run);
   run.update(detail);
+  if (detail.workflow && detail.workflow !== app.rootGraph.id) return; // another tab's node
   panels.get(nodeAt(detail.node))?.showRun?.(run);
 }
 
@@ -65,6 +66,10 @@ app.registerExtension({
     const options = { serialize: false, hideOnZoom: false, getMinHeight: () => kind.height };
     node.addDOMWidget("hiar_panel", "hiar", panel.root, options).serialize = false;
     node.setSize([Math.max(node.size[0], 340), node.computeSize()[1]]);
+    // The frontend expands %date:...% and the like only for its own saving nodes.
+    const prefix = node.widgets.find(({ name }) => name === "filename_prefix");
+    const expand = window.comfyAPI?.utils?.applyTextReplacements;
+    if (prefix && expand) prefix.serializeValue = () => expand(app, prefix.value);
     after(node, "onExecuted", ({ hiar }) => hiar && panel.showResult(hiar[0]));
     // The frontend adds its player for a saved video without making room for it.
     after(node, "addDOMWidget", () => {

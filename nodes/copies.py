@@ -25,6 +25,10 @@ def named_devices(text: str, model: ModelPatcher) -> list[torch.device]:
     return found or [model.load_device]
 
 
+def copies_made(model: ModelPatcher) -> int:
+    return len(_copies.get(model.model, ()))
+
+
 def on_device(model: ModelPatcher, device: torch.device, repeat: int, static: bool) -> ModelPatcher:
     """`model`, with its LoRAs, for `device`.
 

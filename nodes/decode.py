@@ -9,7 +9,7 @@ from ..hiar_core.render import cut_frames
 from ..hiar_core.video.writer import DEFAULT_CRF
 from .codecs import AUTO, CodecWeights, decoder_input
 from .latents import Latent, from_latent, pixel_size
-from .videos import crf_input, temp_videos, write, writing
+from .videos import TempPath, crf_input, write, writing
 
 LATENTS_A_CALL = 3
 
@@ -39,10 +39,6 @@ class HiARDecode(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, **inputs: Any) -> int:
-        return temp_videos.fingerprint()
-
-    @classmethod
     def execute(
         cls,
         samples: Latent,
@@ -54,7 +50,7 @@ class HiARDecode(io.ComfyNode):
         latents, cut = from_latent(samples, "samples")
         if not (cut.frames or cut.lead):
             raise ValueError("samples holds no new frames: connect it to a sampler's prefix")
-        size, paths = pixel_size(latents), [temp_videos.new_path() for _ in latents]
+        size, paths = pixel_size(latents), [TempPath() for _ in latents]
         codec = CodecWeights.of(vae, decoder, cut.fast).load(len(latents), size)
         decode, bar = codec.decoding(compile=compile), ProgressBar(cut.frames)
         pieces = (decode(block) for block in latents.split(LATENTS_A_CALL, 2))
@@ -62,4 +58,4 @@ class HiARDecode(io.ComfyNode):
             for piece in cut_frames(pieces, cut.skip, cut.frames):
                 write(writers, piece)
                 bar.update(piece.shape[1])
-        return io.NodeOutput([InputImpl.VideoFromFile(str(path)) for path in paths])
+        return io.NodeOutput([InputImpl.VideoFromFile(path) for path in paths])

@@ -1,5 +1,6 @@
 """The drift node."""
 
+from importlib.util import find_spec
 from typing import get_args
 
 import torch
@@ -50,6 +51,13 @@ class HiARDrift(io.ComfyNode):
             hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo],
             is_output_node=True,
         )
+
+    @classmethod
+    def validate_inputs(cls, labels: str) -> bool | str:
+        """Before anything is sampled. The host calls this only if it names an input."""
+        if find_spec("matplotlib") and find_spec("skimage"):
+            return True
+        return "this node needs, in ComfyUI's Python: pip install matplotlib scikit-image"
 
     @classmethod
     def execute(

@@ -1,7 +1,7 @@
 """The node that samples, decodes and writes together."""
 
 import json
-import math
+import os
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,12 @@ from comfy_api.latest import InputImpl, io, ui
 from ..hiar_core.geometry import FPS
 from ..hiar_core.render import stream_frames
 from ..hiar_core.video.writer import DEFAULT_CRF
+from . import steering
 from .codecs import AUTO, CodecWeights, decoder_input
 from .job import Job, Request
 from .live import Live
 from .prompts import appended, encode
 from .samplers import DEVICES_TOOLTIP, first_inputs, last_inputs
-from .steering import Wheel, steerable
 from .videos import crf_input, write, writing
 
 
@@ -75,8 +75,8 @@ class HiAREndless(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, seconds: float | None = None, **inputs: Any) -> float:
-        return math.nan if seconds == 0 else 0  # a run that was ended by hand is no cached result
+    def fingerprint_inputs(cls, **inputs: Any) -> str:
+        return steering.last_steered  # a steered run is not what its inputs describe
 
     @classmethod
     def execute(
@@ -91,7 +91,7 @@ class HiAREndless(io.ComfyNode):
         **inputs: Any,
     ) -> io.NodeOutput:
         _check_clip(clip)
-        with Live(live_view, drafts=False) as live, steerable() as wheel:
+        with Live(live_view, drafts=False) as live, steering.steerable() as wheel:
             job = Job(Request(**inputs), live, endless=True)
             cut, size = job.cut, job.size
             weights = CodecWeights.of(vae, decoder, cut.fast and not overlap)
@@ -137,6 +137,7 @@ def _output_files(
     prefix: str, size: tuple[int, int], count: int
 ) -> tuple[list[Path], list[ui.SavedResult]]:
     """New names, through the host's guard against leaving the output folder."""
+    prefix = os.path.normpath(prefix.strip() or "HiAR")  # the host miscounts after a final slash
     folder, stem, first, subfolder, _ = folder_paths.get_save_image_path(
         prefix, folder_paths.get_output_directory(), *size
     )
@@ -145,7 +146,7 @@ def _output_files(
     return [Path(folder, name) for name in names], saved
 
 
-def _take_prompts(wheel: Wheel, clip: Any, job: Job, live: Live) -> None:
+def _take_prompts(wheel: steering.Wheel, clip: Any, job: Job, live: Live) -> None:
     while clip is not None and not wheel.prompts.empty():
         prompt, limit = wheel.prompts.get(), job.work.architecture.text_len
         try:

@@ -13,13 +13,15 @@ from torch import Tensor
 from ..hiar_core.codec import DecoderMemory
 from ..hiar_core.config import Order
 from ..hiar_core.denoiser import PROMPTS_KEPT
+from ..hiar_core.devices import free_memory
 from ..hiar_core.flow import seeded_noise
 from ..hiar_core.geometry import FPS, frames_in, latent_frames, latent_size
-from ..hiar_core.memory import Workload, gigabytes
+from ..hiar_core.memory import gigabytes
 from ..hiar_core.placement import Placement, place
 from ..hiar_core.timeline import Timeline
 from ..hiar_core.wan.transformer import WanTransformer
-from .copies import named_devices, on_device
+from ..hiar_core.workload import Workload
+from .copies import copies_made, named_devices, on_device
 from .latents import Cut, Latent, from_latent, pixel_size
 from .live import Live
 from .loading import origin_of
@@ -74,12 +76,19 @@ class Job:
         config = policy.config.with_denoise(request.denoise)
         if whole and config.timesteps[0] == 1000:
             live.note("At this denoise nothing of the source is left but its length: try 0.5.")
+        if whole and not whole.frames:
+            raise ValueError("source has no frames of its own: connect Continue Video to prefix")
         self.size = self._size()
+        if warning := self.origin.card.size_warning(self.size):
+            live.note(warning)
         # An image is the first frame of the length asked for; a longer prefix comes before it.
         start = before.end if before and before.end and (before.end > 1 or before.skip) else 0
         end: int | None
         if whole:
+            start = start if before else whole.skip
             end = min(whole.end or 0, start + frames_in(request.seconds))
+            if end != whole.end:
+                live.note(f"Only {request.seconds:g} s of the source are remade: raise seconds.")
         else:
             end = None if endless and not request.seconds else start + frames_in(request.seconds)
         architecture = architecture_of(model)
@@ -102,7 +111,9 @@ class Job:
             )
         settings: dict[str, Any] = {"model": self.origin.description, "sampler": asdict(config)}
         settings |= {"seed": request.seed, "size": self.size, "fast": self.origin.fast}
-        self.cut = replace(before or Cut(0), end=end, fast=self.origin.fast, settings=settings)
+        self.cut = replace(
+            before or whole or Cut(0), end=end, fast=self.origin.fast, settings=settings
+        )
 
     def _size(self) -> tuple[int, int]:
         request = self._request
@@ -114,7 +125,8 @@ class Job:
                 raise ValueError(
                     f"the video is to be {size[0]}x{size[1]}, but its prefix or source is "
                     f"{other[0]}x{other[1]}: encode that at the same size, or set the sampler's "
-                    "width and height to 0"
+                    "width and height to 0. The model was trained at "
+                    f"{'x'.join(map(str, self.origin.card.size))}."
                 )
         return size
 
@@ -124,9 +136,14 @@ class Job:
         work = replace(self.work, decoder=decoder or DecoderMemory())
         weights, offload = request.model.model_size(), OFFLOAD[request.offload]
 
+        # Further devices' copies of the weights pass through system memory, and return there.
+        copies = max(0, len(self.devices) - 1 - copies_made(request.model)) * weights
+        host_free = (free_memory(torch.device("cpu")) - copies) // len(self.devices)
+        options: dict[str, Any] = {"order": request.order, "offload": offload}
+
         def placed(resident: float) -> Placement:
             free = [self._room(device, int(resident * weights)) for device in self.devices]
-            return place(work, self.devices, free, order=request.order, offload=offload)
+            return place(work, self.devices, free, host_free=max(0, host_free), **options)
 
         try:
             placement = placed(1)

@@ -18,10 +18,10 @@ from server import PromptServer
 from torch import Tensor
 
 from ..hiar_core.geometry import TIME_STRIDE
-from ..hiar_core.memory import Workload
 from ..hiar_core.placement import Placement
 from ..hiar_core.progress import Progress
 from ..hiar_core.run import Cell
+from ..hiar_core.workload import Workload
 from .latents import WAN_FORMAT
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,10 @@ class Live:
         self._pieces = 0
         self._final_only = False
         self._state: dict[str, Any] = {"node": self._node, "run": time.time()}
+        self._sent = 0.0
+        for _, _, _, extra, *_ in self._server.prompt_queue.get_current_queue_volatile()[0]:
+            workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
+            self._state["workflow"] = workflow.get("id") if isinstance(workflow, dict) else None
 
     def __enter__(self) -> "Live":
         self.show()
@@ -74,6 +78,7 @@ class Live:
 
     def _send(self, **news: Any) -> None:
         """Each message repeats the state, so that a page that was reloaded catches up."""
+        self._sent = time.monotonic()
         if self._client is not None:  # to None, the server would tell every client
             speed = str(self._progress) if self._progress.done else ""
             self._server.send_sync(EVENT, {**self._state, **news, "speed": speed}, self._client)
@@ -120,6 +125,8 @@ class Live:
                 length = cell.estimate.shape[2] * TIME_STRIDE
                 facts = {"length": length, "step": cell.step, "final": final}
                 self._offer(cell.block, cell.estimate[:1].cpu(), facts)
+        elif time.monotonic() - self._sent > 1:
+            self._send()
         if self._progress.total:
             still = self._still and _safely(
                 self._still.decode_latent_to_preview_image, "JPEG", cell.estimate

@@ -21,6 +21,8 @@ class Wheel:
 
 
 _wheels: dict[str, Wheel] = {}
+last_steered = ""
+"""The token of the last run that someone steered."""
 
 
 @contextmanager
@@ -34,12 +36,14 @@ def steerable() -> Generator[Wheel, None, None]:
 
 
 async def _steer(request: web.Request) -> web.Response:
+    global last_steered
     form = await request.post()
     wheel, prompt = _wheels.get(str(form.get("token"))), str(form.get("prompt", "")).strip()
     if wheel is None:
         return web.Response(status=404, text="That run has ended.")
     if len(prompt) > MAX_PROMPT_CHARACTERS:
         return web.Response(status=400, text=f"The limit is {MAX_PROMPT_CHARACTERS} characters.")
+    last_steered = wheel.token
     if prompt:
         wheel.prompts.put(prompt)
     wheel.finished |= "finish" in form

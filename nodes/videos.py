@@ -1,8 +1,8 @@
 """Stock VIDEO and IMAGE values as frames, and frames as files in the host's folders."""
 
 import itertools
-import shutil
 import uuid
+import weakref
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -12,7 +12,6 @@ import folder_paths
 import torch
 from comfy import model_management
 from comfy_api.latest import Input, InputImpl, io
-from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
 from ..hiar_core.geometry import FPS, MAX_SIDE, SIZE_MULTIPLE, size_within
@@ -22,7 +21,6 @@ from .latents import Cut
 
 Size = tuple[int, int]
 WAN_SIZE = (832, 480)
-KEPT_PROMPTS = 8
 
 
 def size_inputs(zero: str = "") -> list[io.Input]:
@@ -81,7 +79,7 @@ def size_for(video: Input.Video, width: int, height: int, trained: Size) -> Size
 
 @contextmanager
 def writing(
-    paths: Sequence[Path], size: Size, cut: Cut, **options: Any
+    paths: Sequence[str | Path], size: Size, cut: Cut, **options: Any
 ) -> Generator[list[VideoWriter], None, None]:
     """A writer for each batch item, which has already taken the video that leads."""
     with ExitStack() as stack:
@@ -101,29 +99,11 @@ def write(writers: Sequence[VideoWriter], pieces: Iterable[Tensor]) -> None:
         writer.write(frames)
 
 
-class _TempVideos:
-    """The host caches outputs until memory runs short, and a path takes none. So every few
-    prompts the files are deleted, and a new fingerprint disowns the outputs that point to them."""
+class TempPath(str):
+    """A new path whose file goes when the last VIDEO that holds it does, trimmed ones included."""
 
-    def __init__(self) -> None:
-        self._generation = 0
-        self._prompts: set[str] = set()
-
-    @property
-    def _folder(self) -> Path:
-        return Path(folder_paths.get_temp_directory()) / "hiar"
-
-    def new_path(self) -> Path:
-        self._prompts.add(get_executing_context().prompt_id)
-        return self._folder / f"{uuid.uuid4().hex}.mp4"
-
-    def fingerprint(self) -> int:
-        """The host asks for this before it runs any node of a prompt."""
-        if len(self._prompts) >= KEPT_PROMPTS:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            self._prompts.clear()
-            self._generation += 1
-        return self._generation
-
-
-temp_videos = _TempVideos()
+    def __new__(cls) -> "TempPath":
+        path = Path(folder_paths.get_temp_directory(), "hiar", f"{uuid.uuid4().hex}.mp4")
+        made = super().__new__(cls, path)
+        weakref.finalize(made, path.unlink, missing_ok=True)
+        return made

@@ -73,6 +73,7 @@ def test_drafts_play_and_sharpen_while_the_grid_fills_by_device(frontend):
     final = picture(0, "blue", step=1, final=True)
     frontend.tell("hiar.live", **state, cells=[[0, 1, 1]], pictures=[final])
     frontend.tell("hiar.live", **state | {"run": 1, "speed": "a late word from an earlier run"})
+    frontend.tell("hiar.live", **state | {"run": 2.5, "workflow": "other", "speed": "not ours"})
     expect(page.locator(".hiar-caption")).to_have_text("")
     assert frontend.screen() == pytest.approx([0, 0, 255], abs=4)
     expect(page.locator(".hiar-status")).to_have_text("cuda:0cuda:130.0 fps, 0:05 left")
@@ -107,6 +108,12 @@ def test_an_endless_runs_controls_post_its_token_and_go_when_it_ends(frontend):
     assert "finish=" in finished.value.post_data
     frontend.tell("hiar.live", **state, ended="finished")
     expect(page.get_by_role("button", name="Finish")).to_be_hidden()
+
+
+def test_a_date_in_the_endless_nodes_prefix_is_expanded(frontend):
+    node = opened(frontend, "HiAR endless video", "HiAREndless")
+    frontend.set("HiAREndless", filename_prefix="%date:yyyy%")
+    assert frontend.queue()[0]["prompt"][node]["inputs"]["filename_prefix"].isdigit()
 
 
 def test_the_policy_node_shows_each_steps_context_level(frontend):

@@ -117,6 +117,15 @@ def test_a_continued_file_keeps_its_frames_and_has_no_jump(host, way):
     assert (centres[45:] - ball(continued_by_the_library(host))[1]).norm(dim=1).max() < 0.5
 
 
+def test_remaking_a_continuation_keeps_the_original_in_front_and_says_what_it_drops(host):
+    graph, inputs, _, vae = demo_graph("a green ball")
+    loaded = graph.add("LoadVideo", file="example.mp4")
+    prefix = graph.add("HiARContinueVideo", model=inputs["model"], vae=vae, video=loaded)
+    source = graph.add("HiARSampler", **inputs, prefix=prefix, seconds=2)
+    frames = video(host, graph, inputs, vae, source=source, denoise=0.25, seconds=1)
+    assert len(frames) == 45 + 16 and "Only 1 s of the source" in host.log
+
+
 def test_a_trimmed_video_is_read_inside_its_trim(host):
     graph, _, _, vae = demo_graph()
     loaded = graph.add("LoadVideo", file="example.mp4")
@@ -251,3 +260,11 @@ def test_an_endless_run_takes_typed_events_and_keeps_its_video_when_stopped(host
     assert event == {"finish": "execution_success", "cancel": "execution_interrupted"}[ending]
     colour, _ = ball(frames_of(host.base / "output" / f"{ending}_00001_.mp4"))
     assert (colour[0], colour[-1]) == (RED, BLUE)
+    graph, inputs, clip, vae = demo_graph()  # the same job again is no cached result
+    graph.add("HiAREndless", **inputs, vae=vae, clip=clip, filename_prefix=ending)
+    prompt = host.queue(graph, "owner")
+    try:
+        wait_for((host.base / "output" / f"{ending}_00002_.mp4").exists, 30)
+    finally:
+        host.call("/interrupt", {})
+        host.result(prompt)

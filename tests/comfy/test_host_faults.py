@@ -153,12 +153,24 @@ def test_fifty_changing_runs_leave_no_memory_threads_or_files_behind(host):
     assert (after["models"], after["loaded"]) == ([], 0)
     assert after["tensor_bytes"] <= before["tensor_bytes"]
     assert after["resident_bytes"] - before["resident_bytes"] < 100e6
-    assert len(list(host.base.glob("temp/hiar/*"))) <= 8
+    assert not list(host.base.glob("temp/hiar/*"))
 
 
-def test_a_cached_decode_never_points_at_a_temporary_file_that_has_gone(host):
-    for seed in [*range(10), 0]:
+def test_a_decoded_video_can_be_trimmed_and_saved_again_after_other_jobs(host):
+    for seed in [*range(3), 0]:
         graph, inputs, _, vae = demo_graph()
-        samples = graph.add("HiARSampler", **inputs, seconds=0.25, seed=seed)
-        saved = graph.save(graph.add("HiARDecode", samples=samples, vae=vae))
+        samples = graph.add("HiARSampler", **inputs, seconds=1, seed=seed)
+        video = graph.add("HiARDecode", samples=samples, vae=vae)
+        trim = {"start_time": 0.25, "duration": 0.5, "strict_duration": False}
+        saved = graph.save(graph.add("Video Slice", video=video, **trim))
         assert host.files(host.run(graph), saved)[0].stat().st_size
+
+
+def test_a_prefix_that_ends_in_a_slash_gives_a_new_file_each_run(host):
+    paths = set()
+    for seed in range(2):
+        graph, inputs, _, vae = demo_graph()
+        fields = {"vae": vae, "seconds": 0.25, "seed": seed, "filename_prefix": "clips/"}
+        endless = graph.add("HiAREndless", **inputs, **fields)
+        paths.update(host.files(host.run(graph), endless))
+    assert len(paths) == 2
