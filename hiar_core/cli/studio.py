@@ -214,6 +214,6 @@ class Studio:
             frames = read_frames(direction.continue_from, recipe.size)
             prefix = render.encode_ending(codec, frames, recipe.config)
         if direction.source:
-            frames = islice(read_frames(direction.source, recipe.size), recipe.frames)
-            source = render.encode_frames(codec, frames)
+            wanted = islice(read_frames(direction.source, recipe.size), recipe.frames)
+            source = render.encode_frames(codec, wanted)
         return prefix, source

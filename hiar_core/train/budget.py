@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from ..config import SamplerConfig
 from ..devices import free_memory
-from ..memory import HEADROOM, Workload, gigabytes, parameter_count
+from ..memory import HEADROOM, gigabytes, parameter_count
 from ..wan.transformer import Architecture
+from ..workload import Workload
 from .config import DistillConfig, TrainConfig
 from .job import Job
 
