@@ -31,9 +31,6 @@ def main(
     """
     if not videos:
         raise ValueError("name at least one video: hiar drift VIDEO...")
-    for video in videos:
-        if not video.is_file():
-            raise ValueError(f"{video} is not a file; name the videos to measure")
     if plot:
         _check_plot(plot, len(videos), overwrite)
     extra = []
@@ -41,19 +38,26 @@ def main(
         from ..devices import find_device
 
         extra = [load_statistic(name, find_device(device)) for name in dict.fromkeys(learned)]
-    reports = {}
+    reports, rows, errors = {}, [], []
     for name in map(str, videos):
-        reports[name] = measure(name, extra)
+        try:
+            reports[name] = measure(name, extra)
+        except (ValueError, OSError) as error:  # one bad file must not cost the whole batch
+            errors.append(str(error))
+            rows.append({"video": name, "error": str(error)})
+            continue
+        rows.append({"video": name, **reports[name].as_dict()})
         if not json:
             print(f"{name}: {reports[name]}", flush=True)
-    if json:
-        rows = [{"video": name, **reports[name].as_dict()} for name in map(str, videos)]
+    if json and reports:
         print(json_format.dumps(rows))
-    if plot:
+    if plot and reports:
         from PIL import Image
 
         plot.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(draw(reports)).save(plot)
+    if errors:
+        raise ValueError("\n".join(errors))
 
 
 def _check_plot(plot: Path, videos: int, overwrite: bool) -> None:

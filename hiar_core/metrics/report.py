@@ -26,6 +26,8 @@ class Report:
     """The speed of the fastest twentieth of the picture, in shorter sides a second."""
     moving: bool
     """VBench's rule for dynamic degree, applied to our flow: a proxy."""
+    motion_series: list[float]
+    """Motion in each of the five segments, which shows a video that freezes."""
     seconds: float
     components: dict[str, float]
     """The statistics that the score used, each as its fitted change over its scale."""
@@ -49,7 +51,8 @@ class Report:
         parts = ", ".join(f"{name} {value:.3f}" for name, value in self.components.items())
         return (
             f"drift {self.drift:.3f} (score v{self.version}: {parts}), "
-            f"motion {self.motion:.3f} ({'moving' if self.moving else 'still'})"
+            f"motion {self.motion:.3f} ({'moving' if self.moving else 'still'}; "
+            f"{self.motion_series[0]:.3f} at first, {self.motion_series[-1]:.3f} at last)"
         )
 
 
@@ -107,6 +110,7 @@ def _report(readings: dict[Statistic, "array[float]"], motion: Motion, frames: i
         drift=fmean(components.values()),
         motion=fmean(motion.speeds),
         moving=motion.moving,
+        motion_series=np.repeat(motion.speeds, SEGMENTS).reshape(SEGMENTS, -1).mean(1).tolist(),
         seconds=frames / FPS,
         components=components,
         slopes=slopes,

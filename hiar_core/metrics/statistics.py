@@ -10,6 +10,9 @@ from PIL import Image
 Frame = NDArray[np.uint8]
 """RGB [H, W, 3]."""
 
+DARK = 32
+"""Saturation divides by at least this, or a trace of colour in black would count as vivid."""
+
 
 @dataclass(frozen=True)
 class Statistic:
@@ -34,7 +37,7 @@ def saturation(frame: Frame) -> float:
     red, green, blue = np.moveaxis(frame, -1, 0)
     value = np.maximum(np.maximum(red, green), blue)
     chroma = value - np.minimum(np.minimum(red, green), blue)
-    return float(np.divide(chroma, np.maximum(value, 1), dtype=np.float32).mean())
+    return float(np.divide(chroma, np.maximum(value, DARK), dtype=np.float32).mean())
 
 
 def laplacian_variance(frame: Frame) -> float:

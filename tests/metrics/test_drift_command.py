@@ -57,3 +57,12 @@ def test_a_bad_file_gets_an_error_that_names_it(kind, tmp_path, capsys):
     output = capsys.readouterr()
     assert "bad.mp4" in output.err
     assert not output.out
+
+
+def test_a_bad_file_does_not_cost_the_rest_of_the_batch(moving, tmp_path, capsys):
+    assert main(["drift", str(tmp_path / "gone.mp4"), moving, "--json"]) == 1
+    output = capsys.readouterr()
+    bad, good = json.loads(output.out)
+    assert "gone.mp4" in bad["error"]
+    assert bad["error"] in output.err
+    assert good["moving"]

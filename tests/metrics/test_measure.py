@@ -158,3 +158,17 @@ def test_the_plot_takes_any_label_as_text():
     assert picture.dtype == np.uint8
     assert picture.shape[2] == 3
     assert (picture == (255, 127, 14)).all(-1).any()  # the second video's colour
+
+
+def test_a_trace_of_colour_in_black_is_not_saturation():
+    frames = np.zeros((32, 8, 8, 3), np.uint8)
+    frames[:16, ..., 0] = 3
+    assert measure(frames).saturation < 0.05
+
+
+def test_a_video_that_freezes_says_so():
+    frames = list(video(frames=10))
+    report = measure(frames + frames[-1:] * 20)
+    assert report.motion_series[0] == pytest.approx(2 * 16 / 96, rel=0.2)
+    assert report.motion_series[2:] == [0, 0, 0]
+    assert "0.000 at last" in str(report)
