@@ -19,7 +19,7 @@ PREFIXES = {"Continuation": 6, "Image to video": 1}
 """Latent frames given."""
 
 
-def main(out: Path, /, seeds: int = 2, steps: int = 300, videos: int = 8) -> None:
+def main(out: Path, /, seeds: int = 3, steps: int = 300, videos: int = 8) -> None:
     """Train and measure the paper's comparisons on the demo's world. Run it again to resume.
 
     Args:

@@ -27,7 +27,7 @@ class Row:
 
 
 _NO_KL, _CLEAN = "--forward-kl.weight 0", "--sampler.context clean"
-RUNS = {  # what each changes in `distill demo`
+RUNS = {  # what each changes in `distill demo-muon`
     "hiar": "",
     "input": "--sampler.context input",
     "self-forcing": f"{_CLEAN} {_NO_KL}",
@@ -75,7 +75,7 @@ class Runs:
         if any(row.run == name for row in WATCHED):
             every = max(1, self.steps // SAMPLES_A_RUN)
             options += ["--monitor.every", every, "--monitor.prompts", *PROMPTS]
-        _train("distill", "demo", folder, *options)
+        _train("distill", "demo-muon", folder, *options)
         return folder
 
     @property

@@ -1,5 +1,5 @@
 # The demo student's last stage: rollouts past its window, so that it learns to hold on.
-extends: demo
+extends: demo-muon
 
 distill:
   steps: 600

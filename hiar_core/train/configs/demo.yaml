@@ -55,8 +55,8 @@ distill:
   steps: 1800
   batch: 8
   micro_batch: 8
-  optimizer: {name: muon, lr: 0.0002, betas: [0, 0.999], decay: linear}
-  critic_optimizer: {name: muon, lr: 0.0007, betas: [0, 0.999]}
+  optimizer: {lr: 0.00006, betas: [0, 0.999], decay: linear}
+  critic_optimizer: {lr: 0.0005, betas: [0, 0.999]}
   critic_steps: 3
   guidance: 2
   # At low noise this small teacher erases a faint ball, and a student scored there learns to
