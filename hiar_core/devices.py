@@ -2,9 +2,14 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 Device = torch.device | str
 
@@ -78,3 +83,17 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
         synchronize(device)
         times.append((time.perf_counter() - began) / 4)
     return 2 * side**3 / min(times)
+
+
+class _NoDraws(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_):
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Build modules on the meta device, less the random draws that take a second to import."""
+    with torch.device("meta"), _NoDraws():
+        yield

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 EVENT = "hiar.live"
 PAUSE_SECONDS = 0.2
+CATCH_UP_SECONDS = 30.0
 TIME_SHARE = 0.015
 """Of the run's time, the most that pictures may take. A newer draft replaces one that waits."""
 MOST_WAITING = 128
@@ -55,6 +56,8 @@ class Live:
         self._lock, self._over = threading.Lock(), False
         self._cells: list[tuple[int, int, int]] = []
         self._waiting: dict[int, tuple[Tensor, dict[str, Any]]] = {}
+        self._pictures: list[dict[str, Any]] = []
+        self._drawing, self._began, self._spent = threading.Lock(), time.perf_counter(), 0.0
         self._pieces = 0
         self._final_only = False
         self._state: dict[str, Any] = {"node": self._node, "run": time.time()}
@@ -144,25 +147,29 @@ class Live:
             self._waiting[index] = values, facts
             if len(self._waiting) > (MOST_WAITING if self._drafts else 8):
                 del self._waiting[next(iter(self._waiting))]
+        # Drawn here, because torch in a second thread would slow a run on the CPU by a third.
+        _safely(self._draw_while, self._in_budget)
+
+    def _in_budget(self) -> bool:
+        return self._spent <= TIME_SHARE * (time.perf_counter() - self._began)
+
+    def _draw_while(self, allowed: Callable[[], bool]) -> None:
+        with self._drawing:
+            while self._waiting and len(self._pictures) < PICTURES_A_MESSAGE and allowed():
+                began = time.perf_counter()
+                self._pictures.append(self._picture())
+                self._spent += time.perf_counter() - began
 
     def _publish(self) -> None:
-        """Pictures that a quick run had no time for follow once the server is idle."""
-        began, spent = time.perf_counter(), 0.0
-
-        def may_draw() -> bool:
-            in_budget = spent <= TIME_SHARE * (time.perf_counter() - began)
-            return in_budget or not self._server.prompt_queue.get_tasks_remaining()
-
-        while True:
+        """Pictures that a quick run had no time for follow if the server is soon idle."""
+        patience = CATCH_UP_SECONDS
+        while patience > 0:
             time.sleep(PAUSE_SECONDS)
-            over = self._over
-            with self._lock:
-                cells, self._cells = self._cells, []
-            pictures: list[dict[str, Any]] = []
-            while self._waiting and len(pictures) < PICTURES_A_MESSAGE and may_draw():
-                spent -= time.perf_counter()
-                pictures.append(self._picture())
-                spent += time.perf_counter()
+            if over := self._over:
+                self._draw_while(lambda: not self._server.prompt_queue.get_tasks_remaining())
+                patience -= PAUSE_SECONDS
+            with self._drawing, self._lock:
+                cells, self._cells, pictures, self._pictures = self._cells, [], self._pictures, []
             if cells or pictures:
                 self._send(cells=cells, pictures=pictures)
             if over and not self._waiting:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..devices import without_weights
 from ..wan.tiny_vae import TinyDecoder
 from ..wan.transformer import Architecture, WanTransformer, empty_model
 from ..wan.vae import WanVAE
@@ -36,7 +37,7 @@ def seeded_transformer(
 
 
 def seeded_decoder(tiny: bool, device: torch.device, dtype: torch.dtype) -> WanVAE | TinyDecoder:
-    with torch.device("meta"):
+    with without_weights():
         decoder = TinyDecoder() if tiny else WanVAE()
     return decoder.from_tensors(_seeded(decoder, device, dtype), device, dtype)
 

@@ -23,6 +23,7 @@ from einops import rearrange, reduce, repeat
 from torch import Tensor, nn
 
 from ..codec import Decode, DecoderMemory, Encode
+from ..devices import without_weights
 from ..geometry import SPACE_STRIDE, TIME_STRIDE
 
 # Of (value, chroma, red minus green, yellow minus blue) in the demo's world. The scales give the
@@ -73,7 +74,7 @@ class DemoCodec(nn.Module):
         device: torch.device | str = "cpu",
         dtype: torch.dtype | None = None,
     ) -> "DemoCodec":
-        with torch.device("meta"):
+        with without_weights():
             codec = cls()
         codec.load_state_dict(tensors, assign=True)
         return codec.to(device, dtype or torch.float32).requires_grad_(False).eval()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..codec import Decode, DecoderMemory
-from ..devices import Device
+from ..devices import Device, without_weights
 from ..geometry import CHANNELS
 from .vae import statistics
 from .vae_layers import (
@@ -92,7 +92,7 @@ class TinyDecoder(nn.Module):
         # Some files double the frames at the first level too, and only the later one is used.
         if (first := "decoder.7.conv.weight") in tensors:
             tensors[first] = tensors[first][-widths[0] :]
-        with torch.device("meta"):
+        with without_weights():
             decoder = cls(widths, raw)
         load_weights(decoder, tensors, device, dtype)
         return decoder

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..config import SamplerConfig
+from ..devices import without_weights
 from ..geometry import CHANNELS, PATCH
 from .attention import attention
 from .layer import EAGER, Halves, Layer, Text, modulate, new_modulation
@@ -154,16 +154,7 @@ class WanTransformer(nn.Module):
         return rearrange(x, "b f (r c) (i j d) -> b d f (r i) (c j)", r=rows, i=PATCH, j=PATCH)
 
 
-class _NoDraws(TorchFunctionMode):
-    """Skips random initialisation, which on the meta device takes seconds to import sympy."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_):
-            return kwargs["tensor"]
-        return func(*args, **kwargs or {})
-
-
 def empty_model(architecture: Architecture) -> WanTransformer:
     """On the meta device: names and shapes, for weights to be assigned to."""
-    with torch.device("meta"), _NoDraws():
+    with without_weights():
         return WanTransformer(architecture)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..codec import Decode, DecoderMemory, Encode
-from ..devices import Device
+from ..devices import Device, without_weights
 from ..geometry import CHANNELS
 from .vae_layers import (
     Attention,
@@ -115,7 +115,7 @@ class WanVAE(nn.Module):
         """From Wan's or diffusers' layout, at the width that the tensors have."""
         tensors = {original_name(name): tensor for name, tensor in tensors.items()}
         gamma = tensors.get("decoder.head.0.gamma")
-        with torch.device("meta"):
+        with without_weights():
             vae = cls() if gamma is None else cls(len(gamma))
         load_weights(vae, tensors, device, dtype)
         return vae

@@ -112,7 +112,7 @@ def test_a_disk_that_is_too_small_or_fills_up_is_one_message(train, monkeypatch)
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**9))
         with pytest.raises(OSError, match=r"take 30\.7 GB.* fewer with --count"):
             train("trajectories --count 1000000")
-        patch.setattr(store, "save_file", full)
+        patch.setattr("hiar_core.checkpoints.saving.save_file", full)
         with pytest.raises(OSError, match="No space left"):
             train("trajectories")
     assert len(Store(train("trajectories"))) == 3
