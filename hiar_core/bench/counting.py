@@ -1,4 +1,4 @@
-"""Operators, bytes and peak memory, counted as they are dispatched. Works on meta tensors."""
+"""Scalar reads, bytes and peak memory, counted as they are dispatched. Works on meta tensors."""
 
 import weakref
 from dataclasses import replace
@@ -25,7 +25,6 @@ class Counter(TorchDispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.operators = 0
         self.scalar_reads = 0
         self.glue_bytes = 0
         """Inputs and outputs of every operator but views, matmuls and attention."""
@@ -39,7 +38,6 @@ class Counter(TorchDispatchMode):
         inputs, outputs = (
             [x for x in tree_leaves(tree) if isinstance(x, Tensor)] for tree in (args, result)
         )
-        self.operators += 1
         self.scalar_reads += name == "_local_scalar_dense"
         free = func.is_view or "empty" in name or name in ("_unsafe_view", "device")
         if not (free or name in _HEAVY or "attention" in name):
