@@ -119,11 +119,13 @@ class Run:
         return self.given_blocks + config.clean_blocks
 
     def blocks(self) -> Iterator[Block]:
-        work = self.work
+        work, checked = self.work, None
         for block in starting_blocks(
             work.config, self.timeline, work.batch, work.shape, self.noise, self.prefix, self.source
         ):
-            self._check_text(block.text)  # it may have been changed since the run began
+            if block.text is not checked:  # a prompt may be changed while the run goes on
+                self._check_text(block.text)
+                checked = block.text
             yield block
 
     def trimmed(self, block: Block) -> Tensor:
