@@ -33,8 +33,15 @@ def compiling_pays(work: Workload, device: torch.device, videos: int = 1) -> boo
     return GPU_SAVING * flops / matmul_rate(device, work.dtype) > COMPILE_SECONDS
 
 
+def compile_halves() -> Halves:
+    """Neither warmed up nor checked: each shape compiles when it is first met."""
+    return Halves(
+        torch.compile(EAGER.before, dynamic=False), torch.compile(EAGER.after, dynamic=False)
+    )
+
+
 @torch.no_grad()
-def compiled_halves(model: WanTransformer, work: Workload) -> Halves:
+def checked_halves(model: WanTransformer, work: Workload) -> Halves:
     """Halves that are warmed up for every pass of `work`, or eager ones with a warning.
 
     All layers share the graphs, because weights are their inputs. Warming up here keeps
@@ -49,9 +56,7 @@ def compiled_halves(model: WanTransformer, work: Workload) -> Halves:
         return values.to(model.device, model.dtype)
 
     try:
-        halves = Halves(
-            torch.compile(EAGER.before, dynamic=False), torch.compile(EAGER.after, dynamic=False)
-        )
+        halves = compile_halves()
         for frames in {work.config.block_frames, work.widest_pass}:
             x, time = draw(batch, frames, rows * columns), draw(1, frames, 1, 6) / 4
             text = draw(batch, architecture.text_len)

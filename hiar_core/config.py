@@ -4,8 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Integral
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, TypeVar, get_args
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Level = TypeVar("Level", float, "Tensor")
 Context = Literal["matched", "input", "estimate", "clean"]
 Update = Literal["renoise", "euler"]
 PrefixContext = Literal["clean", "noised"]
@@ -25,10 +29,14 @@ def check_count(name: str, value: object, least: int) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
 
 
+def shifted_timestep(level: Level, shift: float) -> Level:
+    """The timestep of a level in 0..1, or of a tensor of them, pushed towards noise by `shift`."""
+    return 1000 * shift * level / (1 + (shift - 1) * level)
+
+
 def shifted_timesteps(steps: int, shift: float) -> tuple[float, ...]:
     """Evenly spaced noise levels, pushed towards noise by `shift`. HiAR's are (4, 5)."""
-    levels = (1 - i / steps for i in range(steps))
-    return tuple(1000 * shift * u / (1 + (shift - 1) * u) for u in levels)
+    return tuple(shifted_timestep(1 - i / steps, shift) for i in range(steps))
 
 
 @dataclass(frozen=True, kw_only=True)

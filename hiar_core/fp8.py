@@ -7,6 +7,9 @@ from torch import nn
 
 from .wan.transformer import WanTransformer
 
+ONCE_A_PROMPT = ("cross_attn.k", "cross_attn.v")
+"""Linears that stay exact: they run too seldom for FP8 to save anything."""
+
 
 def why_no_fp8(device: torch.device, dtype: torch.dtype) -> str | None:
     """What stands in the way on this device, if anything."""
@@ -28,7 +31,7 @@ def quantise(model: WanTransformer) -> None:
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerTensor, quantize_
 
     def runs_every_pass(module: nn.Module, name: str) -> bool:
-        return isinstance(module, nn.Linear) and not name.endswith(("cross_attn.k", "cross_attn.v"))
+        return isinstance(module, nn.Linear) and not name.endswith(ONCE_A_PROMPT)
 
     # Left to itself, torchao changes Inductor's settings for the whole process.
     config = Float8DynamicActivationFloat8WeightConfig(

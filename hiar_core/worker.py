@@ -12,7 +12,7 @@ import torch
 
 from .block import Block
 from .cache import RingCache
-from .compilation import compiled_halves
+from .compilation import checked_halves
 from .config import SamplerConfig
 from .denoiser import Denoiser
 from .placement import Share
@@ -36,7 +36,7 @@ class Worker:
         work = run.work
         kernel = choose_kernel(run.attention, model.device, model.dtype, work.architecture.head_dim)
         with prioritised(kernel):
-            halves = compiled_halves(model, work) if run.compile else EAGER
+            halves = checked_halves(model, work) if run.compile else EAGER
         self._denoiser = Denoiser(
             model,
             kernel=kernel,

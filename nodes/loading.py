@@ -16,6 +16,7 @@ from torch import Tensor
 from ..hiar_core.checkpoints import Card, Checkpoint, read_checkpoint
 from ..hiar_core.checkpoints.checkpoint import UNKNOWN
 from ..hiar_core.checkpoints.quantisation import dequantised, with_layer_formats
+from ..hiar_core.fp8 import ONCE_A_PROMPT
 
 ORIGIN = "hiar"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]  # the host itself would put float16 first
@@ -86,7 +87,7 @@ def _in_fp8(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Tensor]:
     tensors, layers = {}, {}
     for name, weight in checkpoint.weights(dtype=dtype):
         layer = name.removesuffix(".weight")
-        once_a_prompt = layer.endswith(("cross_attn.k", "cross_attn.v"))
+        once_a_prompt = layer.endswith(ONCE_A_PROMPT)
         if name.startswith("blocks.") and weight.ndim == 2 and not once_a_prompt:
             largest = weight.abs().max().float().clamp(min=1e-12)
             scale = largest / torch.finfo(torch.float8_e4m3fn).max

@@ -14,8 +14,8 @@ from comfy import model_management
 from comfy_api.latest import Input, InputImpl, io
 from torch import Tensor
 
-from ..hiar_core.geometry import FPS, MAX_SIDE, SIZE_MULTIPLE, size_within
-from ..hiar_core.video import VideoWriter, read_frames, read_settings
+from ..hiar_core.geometry import FPS, MAX_SIDE, SIZE_MULTIPLE
+from ..hiar_core.video import VideoWriter, own_size, read_frames
 from ..hiar_core.video.writer import DEFAULT_CRF, MAX_CRF
 from .latents import Cut
 
@@ -70,10 +70,7 @@ def size_for(video: Input.Video, width: int, height: int, trained: Size) -> Size
     """For 0, the size of a video that we made, or else its shape at no more than `trained`."""
     if width and height:
         return width, height
-    with closing(read_frames(video.get_stream_source())) as frames:
-        rows, columns, _ = next(frames).shape
-    ours = read_settings(video.get_stream_source())
-    own = (columns, rows) if ours else size_within((columns, rows), trained)
+    own = own_size(video.get_stream_source(), trained)
     return width or own[0], height or own[1]
 
 

@@ -1,7 +1,6 @@
 """A command's options, settled against the checkpoint: all that its videos have in common."""
 
 import logging
-from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from ..checkpoints import Checkpoint, read_checkpoint
 from ..config import SamplerConfig
 from ..devices import default_dtype
 from ..fp8 import why_no_fp8
-from ..geometry import FPS, frames_in, parse_size, size_within
-from ..video import read_frames, read_settings
+from ..geometry import FPS, frames_in, parse_size
+from ..video import own_size, read_frames
 from .generate import DEFAULT_SECONDS, Options
 from .jobs import Job
 
@@ -72,13 +71,6 @@ class Recipe:
 def count_frames(path: Path) -> int:
     """At our frame rate, whatever the file's own."""
     return sum(1 for _ in read_frames(path, (2, 2)))
-
-
-def own_size(video: Path, trained: tuple[int, int]) -> tuple[int, int]:
-    """The size of a video that we made, or else its shape at no more pixels than the model's."""
-    with closing(read_frames(video)) as frames:
-        height, width, _ = next(frames).shape
-    return (width, height) if read_settings(video) else size_within((width, height), trained)
 
 
 def settle(options: Options, devices: list[torch.device]) -> Recipe:

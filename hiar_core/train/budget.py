@@ -95,7 +95,7 @@ def training_memory(
             # Each block with gradient holds on to the window that it saw.
             longest = min(config.rollout_frames or 0, config.frames + config.sampler.window_frames)
             frames = max(config.frames, longest)
-            cache = trained[0].layers * work.ring_bytes * frames // max(work.slots, 1)
+            cache = work.cache_bytes * frames // max(work.slots, 1)
     return {
         "weights and optimiser": weights,
         "activations": activations,

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..config import shifted_timestep
 from ..flow import add_noise, estimate_x0
 
 Velocity = Callable[[Tensor, Tensor], Tensor]
@@ -25,8 +26,7 @@ def by_frame(values: Tensor) -> Tensor:
 
 def shifted(grid_points: Tensor, shift: float) -> Tensor:
     """Integers in 0..1000 to timesteps."""
-    u = grid_points / GRID
-    return 1000 * shift * u / (1 + (shift - 1) * u)
+    return shifted_timestep(grid_points / GRID, shift)
 
 
 def bell_weights(timesteps: Tensor, shift: float) -> Tensor:

@@ -1,17 +1,18 @@
 """The sampler's transformer, set up for training: adapters, checkpointing, compilation, FSDP."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..compilation import compile_halves
 from ..flow import keyed_generator
 from ..wan.attention import Kernel, choose_kernel
-from ..wan.layer import EAGER, Halves, Layer
-from ..wan.transformer import Architecture, Attend, WanTransformer, full_attention
+from ..wan.layer import EAGER, Halves
+from ..wan.transformer import Architecture, Attend, WanTransformer, empty_model, full_attention
 from .config import TrainConfig
 from .job import Job
 from .losses import Velocity
@@ -43,8 +44,7 @@ def build(
     Weights reach the device a layer at a time, so a sharded model is never whole on any rank.
     """
     cluster, dtype = job.cluster, job.dtype
-    with torch.device("meta"):
-        model = WanTransformer(architecture)
+    model, halves = empty_model(architecture), compile_halves() if config.compile else EAGER
     model.load_state_dict(tensors, assign=True)
     model.requires_grad_(trained and not config.lora_rank)
     model.compute_dtype, model.compute_device = dtype, cluster.device
@@ -58,7 +58,6 @@ def build(
                 owner, _, name = key.rpartition(".")
                 setattr(unit.get_submodule(owner), name, nn.Parameter(moved, weight.requires_grad))
         if unit is not model:
-            halves = _compiled() if config.compile else EAGER
             wrapped = partial(_layer, unit.forward, halves, config.activation_checkpointing)
             unit.forward = wrapped  # type: ignore[method-assign]
         if cluster.size > 1:
@@ -71,12 +70,6 @@ def _layer(forward: Callable[..., Tensor], halves: Halves, recompute: bool, *inp
     if recompute and torch.is_grad_enabled():
         return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
     return forward(*inputs)
-
-
-@cache
-def _compiled() -> Halves:
-    halves = (Layer.before_attention, Layer.after_attention)
-    return Halves(*(torch.compile(half, dynamic=False) for half in halves))  # type: ignore[arg-type]
 
 
 def _add_adapters(model: WanTransformer, config: TrainConfig) -> None:

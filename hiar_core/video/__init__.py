@@ -2,7 +2,7 @@
 
 from .images import fit, read_image
 from .reader import read_frames
-from .settings import read_settings
+from .settings import own_size, read_settings
 from .writer import VideoWriter
 
-__all__ = ["VideoWriter", "fit", "read_frames", "read_image", "read_settings"]
+__all__ = ["VideoWriter", "fit", "own_size", "read_frames", "read_image", "read_settings"]
