@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import torch
@@ -36,8 +36,10 @@ def opened(source: Source) -> Iterator[InputContainer]:
     # An absolute path is never taken for a URL, and a playlist can't reach the network.
     file = str(Path(source).absolute()) if isinstance(source, str | Path) else source
     options = {"protocol_whitelist": "file"}
+    # Old files have tags that are not UTF-8. PyAV 19 always lets them pass, and has no switch.
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
     try:
-        with av.open(file, "r", options=options, metadata_errors="replace") as container:
+        with av.open(file, "r", options=options, **lenient) as container:
             if not container.streams.video:
                 raise ValueError(f"{_name(source)} has no video in it")
             yield container
@@ -59,7 +61,7 @@ def read_frames(
         raise ValueError(f"fps must be above 0; got {fps}")
     with opened(source) as container:
         stream = container.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         aspect = float(stream.sample_aspect_ratio or 1)
         to_rgb, given = Colours(stream), 0
         for frame, end in _timed(container, stream):

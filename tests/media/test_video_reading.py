@@ -51,6 +51,13 @@ def test_a_second_at_any_rate_gives_sixteen_frames_on_time(tmp_path, rate):
     assert next(read_frames(path)).shape == (17, 23, 3)
 
 
+def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):
+    path = clip(tmp_path / "old.mkv", numbered(4))
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "café".encode("latin-1")))
+    assert numbers(read_frames(path)) == [0, 1, 2, 3]
+
+
 def test_a_variable_rate_holds_and_drops_frames_as_a_player_does(tmp_path):
     path = clip(tmp_path / "a.mkv", numbered(5), times=[1000, 1250, 1260, 1270, 1500])
     assert numbers(read_frames(path))[:9] == [0] * 4 + [3] * 4 + [4]

@@ -35,7 +35,7 @@ def test_a_closed_file_states_its_exact_length(tmp_path, frames):
     path = written(tmp_path / "新 folder" / "100%d #1.mp4", noise(frames))
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
-        assert (stream.codec.name, stream.format.name) == ("h264", "yuv420p")
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt) == ("h264", "yuv420p")
         assert (stream.frames, stream.average_rate, stream.start_time) == (frames, 16, 0)
         assert container.duration == frames * av.time_base / 16
     assert len(list(read_frames(path))) == frames
