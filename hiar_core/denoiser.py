@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .cache import Cache
 from .devices import upload
+from .flow import guide
 from .wan.attention import SDPA, Kernel, prioritised
 from .wan.layer import EAGER, Halves, Text
 from .wan.transformer import WanTransformer, full_attention
@@ -71,7 +72,4 @@ class Denoiser:
                 skip=commit.latents.shape[2] if commit else 0,
                 halves=self._halves,
             ).to(latents.dtype)
-        if not guided:
-            return velocity
-        prompted, negative = velocity.chunk(2)
-        return torch.lerp(negative, prompted, self._guidance)
+        return guide(velocity, self._guidance) if guided else velocity

@@ -59,6 +59,14 @@ def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
+def readable_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(weight.numel() * weight.element_size() for weight in module.parameters())
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Without waiting where that is safe: MPS would read a temporary after it is freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")

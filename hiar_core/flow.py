@@ -22,6 +22,12 @@ def euler_step(x: Tensor, velocity: Tensor, timestep: float, next_timestep: floa
     return torch.add(x, velocity, alpha=(next_timestep - timestep) / 1000)
 
 
+def guide(velocities: Tensor, guidance: float) -> Tensor:
+    """Classifier-free guidance, from a double batch: under the prompt, then under the negative."""
+    prompted, negative = velocities.chunk(2)
+    return torch.lerp(negative, prompted, guidance)
+
+
 def keyed_generator(*key: object) -> torch.Generator:
     """A CPU generator that is a pure function of `key`."""
     digest = blake2b(repr(key).encode(), digest_size=8).digest()

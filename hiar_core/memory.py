@@ -6,19 +6,13 @@ from dataclasses import dataclass, replace
 
 from .codec import DecoderMemory
 from .config import Order
-from .geometry import (
-    SIZE_MULTIPLE,
-    SPACE_STRIDE,
-)
+from .devices import readable_size
+from .geometry import SIZE_MULTIPLE, SPACE_STRIDE
 from .wan.transformer import Architecture, empty_model
 from .workload import Workload
 
 HEADROOM = 0.95
 """The share of free memory that a plan may take; the rest is for fragmentation and workspaces."""
-
-
-def gigabytes(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
 
 def parameter_count(architecture: Architecture) -> int:
@@ -40,9 +34,9 @@ class Plan:
     """Finished blocks wait until the last cache has gone, to leave the decoder room."""
 
     def __str__(self) -> str:
-        offloaded = f", and {gigabytes(self.host_bytes)} in host memory"
+        offloaded = f", and {readable_size(self.host_bytes)} in host memory"
         return (
-            f"{self.order.replace('_', '-')} order, {gigabytes(self.device_bytes)} beside the "
+            f"{self.order.replace('_', '-')} order, {readable_size(self.device_bytes)} beside the "
             f"weights{offloaded if self.host_layers else ''}"
         )
 
@@ -123,11 +117,13 @@ def plan(
     least = min(_candidates(work, order, count, offload), key=lambda option: option.device_bytes)
     advice = f"It would fit with {' or '.join(remedies)}." if remedies else "Free some memory."
     host = (
-        f" ({gigabytes(host_free)} in the host)" if least.host_bytes > host_free * HEADROOM else ""
+        f" ({readable_size(host_free)} in the host)"
+        if least.host_bytes > host_free * HEADROOM
+        else ""
     )
     raise MemoryError(
         f"Not enough memory for {_pixels(work)}: the leanest plan is {least}, "
-        f"but {gigabytes(max(free, 0))} is free{host}. {advice}"
+        f"but {readable_size(max(free, 0))} is free{host}. {advice}"
     )
 
 

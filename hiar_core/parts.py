@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .checkpoints.hub import locate
 from .checkpoints.reading import naming, read_tensors
-from .codec import TextEncoder
-from .devices import Device, find_device
+from .codec import DecoderMemory, TextEncoder
+from .devices import Device, find_device, weight_bytes
+from .geometry import latent_size
 from .wan.text import UMT5
 from .wan.tiny_vae import TinyDecoder
 from .wan.vae import WanVAE
@@ -55,6 +56,12 @@ def codec_from_tensors(
 
         return DemoCodec.from_tensors(tensors, device, dtype)
     raise ValueError(f"this is not a Wan 2.1 VAE; {ADVICE}")
+
+
+def memory_to_load(decoder: Any, batch: int, size: tuple[int, int]) -> DecoderMemory:
+    """Of one stream at `size` in pixels, with the weights, still to be loaded, counted as state."""
+    state, working = decoder.decoding_memory(batch, *latent_size(*size))
+    return DecoderMemory(state + weight_bytes(decoder), working)
 
 
 def _takes_raw(tensors: Mapping[str, Tensor], name: str) -> bool:

@@ -12,7 +12,7 @@ from .block import Block
 from .codec import Decoder
 from .config import Order, SamplerConfig
 from .denoiser import PROMPTS_KEPT
-from .devices import Device, find_device
+from .devices import Device, find_device, weight_bytes
 from .flow import Noise, seeded_noise
 from .pipeline import Pipeline
 from .placement import Placement, free_after_weights, place
@@ -112,8 +112,7 @@ def stream(
         wanted = loaded if names is None else [find_device(name) for name in names]
         if decoder:
             work = replace(work, decoder=decoder.decoding_memory(work.batch, *work.shape[1:]))
-        weights = sum(p.numel() * p.element_size() for p in first.parameters())
-        free = free_after_weights(wanted, weights, loaded)
+        free = free_after_weights(wanted, weight_bytes(first), loaded)
         placement = place(work, wanted, free, order=order, offload=offload)
     pipeline = Pipeline()
 

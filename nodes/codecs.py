@@ -13,8 +13,7 @@ from torch import Tensor
 from ..hiar_core.checkpoints.hub import SOURCES
 from ..hiar_core.checkpoints.reading import read_tensors
 from ..hiar_core.codec import Codec, DecoderMemory
-from ..hiar_core.geometry import latent_size
-from ..hiar_core.parts import codec_from_tensors
+from ..hiar_core.parts import codec_from_tensors, memory_to_load
 
 AUTO, FULL, TINY = "auto", "the connected VAE", "TAEHV (lossy)"
 _TAEHV = SOURCES["taehv"]
@@ -62,10 +61,7 @@ class CodecWeights:
         return cls(vae.get_sd(), name, vae.device, vae.vae_dtype)
 
     def memory(self, batch: int, size: tuple[int, int]) -> DecoderMemory:
-        """Of one decoding stream, with the weights counted as its state."""
-        state, working = self.on("meta").decoding_memory(batch, *latent_size(*size))
-        weights = sum(tensor.numel() for tensor in self.tensors.values()) * self.dtype.itemsize
-        return DecoderMemory(state + weights, working)
+        return memory_to_load(self.on("meta"), batch, size)
 
     def on(self, device: torch.device | str) -> Any:
         try:

@@ -13,10 +13,9 @@ from torch import Tensor
 from ..hiar_core.codec import DecoderMemory
 from ..hiar_core.config import Order
 from ..hiar_core.denoiser import PROMPTS_KEPT
-from ..hiar_core.devices import free_memory
+from ..hiar_core.devices import free_memory, readable_size
 from ..hiar_core.flow import seeded_noise
 from ..hiar_core.geometry import FPS, frames_in, latent_frames, latent_size
-from ..hiar_core.memory import gigabytes
 from ..hiar_core.placement import Placement, place
 from ..hiar_core.timeline import Timeline
 from ..hiar_core.wan.transformer import WanTransformer
@@ -150,7 +149,7 @@ class Job:
         except MemoryError:
             placement = placed(STREAMED_WEIGHTS)
             self._live.note("The weights don't fit beside the cache: ComfyUI will stream them in.")
-        self._live.note(f"Expected memory, with {gigabytes(weights)} of weights:")
+        self._live.note(f"Expected memory, with {readable_size(weights)} of weights:")
         self._live.note(str(placement))
         return placement
 

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
+from ..devices import readable_size
 from .reading import INDEX_SUFFIX, shard_names
 
 logger = logging.getLogger(__name__)
@@ -51,10 +52,6 @@ SOURCES = {
 }
 _DEMO = Path(__file__).parent.parent / "demo"
 BUNDLED = {"demo": _DEMO / "student.safetensors", "demo-teacher": _DEMO / "teacher.safetensors"}
-
-
-def readable_size(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def locate(name_or_path: str | Path) -> Path:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import torch
 
-from ..devices import Device, default_dtype, find_device, free_memory
+from ..devices import Device, default_dtype, find_device, free_memory, readable_size
 from ..wan.transformer import WanTransformer, empty_model
 from .checkpoint import Checkpoint, LoraChoice, read_checkpoint
-from .hub import readable_size
 
 logger = logging.getLogger(__name__)
 

@@ -39,8 +39,8 @@ def main(
     import torch
 
     from ..checkpoints import read_checkpoint, save_model
-    from ..checkpoints.hub import readable_size
     from ..checkpoints.saving import check_target
+    from ..devices import readable_size
 
     check_target(output, overwrite)
     checkpoint = read_checkpoint(model, preset, loras)

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from .. import render
 from ..checkpoints import load_model
-from ..codec import Codec, DecoderMemory
+from ..codec import Codec
 from ..compilation import compiling_pays
 from ..denoiser import PROMPTS_KEPT
 from ..flow import seeded_noise
 from ..fp8 import quantise
 from ..geometry import FPS, latent_frames, latent_size, video_frames
 from ..memory import parameter_count
-from ..parts import load_codec, load_text_encoder
+from ..parts import load_codec, load_text_encoder, memory_to_load
 from ..sampler import stream
 from ..timeline import Timeline
 from ..video import VideoWriter, read_frames, read_image, read_settings
@@ -68,8 +68,6 @@ class Studio:
         decoder = load_codec(recipe.decoder, "meta", recipe.dtype)
         if direction.overlap:
             render.check_overlap(config, direction.overlap, decoder)
-        held, working = decoder.decoding_memory(1, *size)
-        held += sum(p.numel() * p.element_size() for p in decoder.parameters())
         given = config.window_frames if direction.continue_from else 0
         work = Workload(
             architecture=architecture,
@@ -78,7 +76,7 @@ class Studio:
             shape=(None if recipe.frames is None else given + latent_frames(recipe.frames), *size),
             fuse=speed.fuse,
             prompts=PROMPTS_KEPT if direction.timeline or direction.interactive else 1,
-            decoder=DecoderMemory(held, working),
+            decoder=memory_to_load(decoder, 1, recipe.size),
         )
         weights = parameter_count(architecture) * recipe.dtype.itemsize
         # Typed prompts reach the blocks that have yet to start, so blocks must go one by one.

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ..checkpoints.card import Card
 from ..checkpoints.checkpoint import read_checkpoint
-from ..checkpoints.hub import SOURCES, is_cached, locate, readable_size
+from ..checkpoints.hub import SOURCES, is_cached, locate
 from ..checkpoints.layouts import kind_of, transformer_path
 from ..checkpoints.lora import lora_card
 from ..checkpoints.presets import APACHE, CARDS
 from ..checkpoints.quantisation import dequantised
 from ..checkpoints.reading import Contents, model_files, naming, read_contents
 from ..config import SamplerConfig
+from ..devices import readable_size
 from ..parts import codec_from_tensors
 
 UMT5_EMBEDDING = (256384, 4096)

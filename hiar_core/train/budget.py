@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..config import SamplerConfig
-from ..devices import free_memory
-from ..memory import HEADROOM, gigabytes, parameter_count
+from ..devices import free_memory, readable_size
+from ..memory import HEADROOM, parameter_count
 from ..wan.transformer import Architecture
 from ..workload import Workload
 from .config import DistillConfig, TrainConfig
@@ -19,8 +19,8 @@ Budget = dict[str, int]
 
 def check_memory(job: Job, budget: Budget) -> None:
     total, free = sum(budget.values()), free_memory(job.device)
-    parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in budget.items() if size)
-    summary = f"about {gigabytes(total)} a rank ({parts}), and {gigabytes(free)} is free"
+    parts = ", ".join(f"{name} {readable_size(size)}" for name, size in budget.items() if size)
+    summary = f"about {readable_size(total)} a rank ({parts}), and {readable_size(free)} is free"
     if total > free * HEADROOM and job.config.check_memory:
         raise MemoryError(
             f"This run needs {summary} on {job.device}. Use more GPUs, adapters (the config "

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..compilation import compile_halves
-from ..flow import keyed_generator
+from ..flow import guide, keyed_generator
 from ..wan.attention import Kernel, choose_kernel
 from ..wan.layer import EAGER, Halves
 from ..wan.transformer import Architecture, Attend, WanTransformer, empty_model, full_attention
@@ -122,9 +122,4 @@ def guided_velocity(
         return velocity(model, text)
     padded = model.pad_text(text)
     both = velocity(model, torch.cat([padded, model.pad_text(negative).expand_as(padded)]))
-
-    def guided(clips: Tensor, timesteps: Tensor) -> Tensor:
-        prompted, unprompted = both(torch.cat([clips, clips]), timesteps.repeat(2, 1)).chunk(2)
-        return torch.lerp(unprompted, prompted, guidance)
-
-    return guided
+    return lambda clips, levels: guide(both(torch.cat([clips] * 2), levels.repeat(2, 1)), guidance)

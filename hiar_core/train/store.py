@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..checkpoints.saving import write_tensors
-from ..memory import gigabytes
+from ..devices import readable_size
 from .cluster import Cluster
 
 VERSION = 1
@@ -130,8 +130,9 @@ def _create(folder: Path, index: dict[str, Any], negative: Callable[[], Row]) ->
     row_bytes, free = 4 * math.prod(index["shape"]), shutil.disk_usage(folder).free
     if (needed := index["count"] * row_bytes) > free:
         raise OSError(
-            f"{index['count']} rows of {index['kind']} take {gigabytes(needed)}, and {folder} has "
-            f"{gigabytes(free)} free: make fewer with --count, or choose another --out"
+            f"{index['count']} rows of {index['kind']} take {readable_size(needed)}, and "
+            f"{folder} has {readable_size(free)} free: make fewer with --count, or choose "
+            "another --out"
         )
     _write(folder / "negative.safetensors", [negative()])
     rows = max(1, min(SHARD_ROWS, SHARD_BYTES // row_bytes))
