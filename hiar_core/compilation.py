@@ -1,7 +1,9 @@
 """Compiled layer halves, checked against eager ones before a run relies on them."""
 
 import logging
+from functools import cache
 from importlib.util import find_spec
+from types import FunctionType
 
 import torch
 
@@ -33,15 +35,21 @@ def compiling_pays(work: Workload, device: torch.device, videos: int = 1) -> boo
     return GPU_SAVING * flops / matmul_rate(device, work.dtype) > COMPILE_SECONDS
 
 
-def compile_halves() -> Halves:
-    """Neither warmed up nor checked: each shape compiles when it is first met."""
-    return Halves(
-        torch.compile(EAGER.before, dynamic=False), torch.compile(EAGER.after, dynamic=False)
-    )
+@cache
+def _own_copy(half: FunctionType, slot: int) -> FunctionType:
+    """torch lists a function's graphs on its code object, and a thread that searches that list
+    while another does can miss its graph and compile it again."""
+    return FunctionType(half.__code__.replace(), half.__globals__, argdefs=half.__defaults__)
+
+
+def compile_halves(slot: int = 0) -> Halves:
+    """For one thread of a pipeline. Each shape compiles, unchecked, when it is first met."""
+    halves = (_own_copy(half, slot) for half in (EAGER.before, EAGER.after))
+    return Halves(*(torch.compile(half, dynamic=False) for half in halves))
 
 
 @torch.no_grad()
-def checked_halves(model: WanTransformer, work: Workload) -> Halves:
+def checked_halves(model: WanTransformer, work: Workload, slot: int) -> Halves:
     """Halves that are warmed up for every pass of `work`, or eager ones with a warning.
 
     All layers share the graphs, because weights are their inputs. Warming up here keeps
@@ -56,7 +64,7 @@ def checked_halves(model: WanTransformer, work: Workload) -> Halves:
         return values.to(model.device, model.dtype)
 
     try:
-        halves = compile_halves()
+        halves = compile_halves(slot)
         for frames in {work.config.block_frames, work.widest_pass}:
             x, time = draw(batch, frames, rows * columns), draw(1, frames, 1, 6) / 4
             text = draw(batch, architecture.text_len)

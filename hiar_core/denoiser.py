@@ -1,7 +1,7 @@
 """A model as one run uses it: its kernels, its prompts' keys and its guidance."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -43,6 +43,7 @@ class Denoiser:
     ) -> None:
         self.device, self.kernel = model.device, kernel
         self._model, self._halves, self._guidance = model, halves, guidance
+        self._uncached = partial(full_attention, kernel=kernel)
 
         @lru_cache(PROMPTS_KEPT)
         def prepare(text: Tensor, batch: int) -> Text:
@@ -67,7 +68,7 @@ class Denoiser:
                 torch.cat([latents, latents]) if guided else latents,
                 upload(timesteps, self.device),
                 self._prepare(first.text, len(latents)),
-                cache.open(first.start, latents.shape[2]) if cache else full_attention,
+                cache.open(first.start, latents.shape[2]) if cache else self._uncached,
                 start=first.start,
                 skip=commit.latents.shape[2] if commit else 0,
                 halves=self._halves,

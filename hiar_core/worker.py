@@ -36,7 +36,7 @@ class Worker:
         work = run.work
         kernel = choose_kernel(run.attention, model.device, model.dtype, work.architecture.head_dim)
         with prioritised(kernel):
-            halves = checked_halves(model, work) if run.compile else EAGER
+            halves = checked_halves(model, work, share.slot) if run.compile else EAGER
         self._denoiser = Denoiser(
             model,
             kernel=kernel,

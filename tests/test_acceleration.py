@@ -1,9 +1,12 @@
 """Compilation, optional kernels and FP8: each gives the eager result or steps aside."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from reference_cases import OUTPUTS, case_arguments
 from seeded_models import relative_error, seeded_model, small_model, small_text
 from torch._dynamo.testing import CompileCounter
@@ -11,7 +14,7 @@ from torch.nn.attention import SDPBackend
 
 from hiar_core import SamplerConfig, Timeline, sample, stream
 from hiar_core.fp8 import quantise
-from hiar_core.wan import attention
+from hiar_core.wan import attention, tiled_attention
 from hiar_core.wan.attention import SDPA, Kernel, choose_kernel, prioritised
 
 MODEL, TEXT, CPU = small_model(), small_text(), torch.device("cpu")
@@ -39,9 +42,9 @@ def test_all_is_compiled_at_warm_up_without_a_graph_break(backend, devices):
         "prefix": torch.ones(1, 16, 7, 2, 4),
     }
     blocks = stream(MODEL, timeline, **arguments, compile=True, devices=["cpu"] * devices)
-    assert counter.frame_count == 4  # two halves, for one block and for a fused pair
+    assert counter.frame_count == 4 * devices  # two halves, for one block and for a fused pair
     ours = torch.cat(list(blocks), 2)
-    assert counter.frame_count == 4
+    assert counter.frame_count == 4 * devices
     assert relative_error(ours, sample(MODEL, timeline, **arguments)) < 1e-5
 
 
@@ -88,13 +91,48 @@ def test_overlapping_passes_leave_the_process_s_attention_settings_as_they_were(
     first, second = prioritised(kernel), prioritised(kernel)
     first.__enter__()
     during = state()
-    other = threading.Thread(target=second.__enter__)
-    other.start()
-    other.join()
-    first.__exit__(None, None, None)
-    assert state() == during != before
-    second.__exit__(None, None, None)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        assert state() == during != before
+        other.submit(second.__exit__, None, None, None).result()
     assert state() == before
+
+
+def test_a_pipeline_runs_on_a_kernel_that_changes_those_settings(monkeypatch):
+    flash = Kernel("flash", backend=SDPBackend.FLASH_ATTENTION)
+    monkeypatch.setattr(attention, "present_kernels", lambda *_: [flash])
+    ours = sample(MODEL, TEXT, shape=(60, 2, 2), devices=["cpu"] * 4)
+    assert torch.equal(ours, sample(MODEL, TEXT, shape=(60, 2, 2)))
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_every_self_attention_goes_through_the_chosen_kernel(bidirectional, monkeypatch):
+    calls = []
+    counting = Kernel("counting", lambda *qkv: calls.append(1) or SDPA.run(*qkv))
+    monkeypatch.setattr(attention, "present_kernels", lambda *_: [counting])
+    config = SamplerConfig(bidirectional=bidirectional, context="clean")
+    blocks = stream(MODEL, TEXT, shape=(3, 2, 2), config=config)
+    calls.clear()
+    list(blocks)
+    assert len(calls) == config.steps * MODEL.architecture.layers
+
+
+@given(
+    queries=st.integers(1, 70),
+    keys=st.integers(1, 200),
+    sharpness=st.sampled_from([0.1, 1, 4, 100]),
+    seed=st.integers(0, 99),
+)
+def test_tiled_attention_is_within_bfloat16_rounding_however_large_the_scores(
+    queries, keys, sharpness, seed
+):
+    drawn = torch.randn(3, 2, 2, 200, 128, generator=torch.Generator().manual_seed(seed))
+    q, k, v = drawn.bfloat16().transpose(2, 3)
+    q, k, v = q[:, :queries] * sharpness, k[:, :keys], v[:, :keys]
+    with patch.multiple(tiled_attention, QUERY_TILE=32, KEY_TILE=48):
+        ours = tiled_attention.tiled_attention(q, k, v)
+    assert relative_error(ours.float(), SDPA.run(q.float(), k.float(), v.float())) < 2**-7
 
 
 def test_fp8_linears_stay_near_the_reference(monkeypatch):

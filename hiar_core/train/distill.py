@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,9 +45,11 @@ class Distillation:
     def student_losses(self, draws: Draws) -> Losses:
         config = self.config
         clips, text, fixed = self._generate(draws, learn=True)
-        teacher = guided_velocity(self.teacher, text, self.negative, config.guidance)
-        scorers = teacher, velocity(self.critic, text)
-        with prioritised(fastest_kernel(self.teacher)):
+        kernel = fastest_kernel(self.teacher)
+        attend = partial(full_attention, kernel=kernel)
+        teacher = guided_velocity(self.teacher, text, self.negative, config.guidance, attend)
+        scorers = teacher, velocity(self.critic, text, attend)
+        with prioritised(kernel):
             loss = losses.distribution_matching(
                 clips, *self._scoring(draws, clips), *scorers, fixed
             )

@@ -115,11 +115,15 @@ def velocity(model: WanTransformer, text: Tensor, attend: Attend = full_attentio
 
 
 def guided_velocity(
-    model: WanTransformer, text: Tensor, negative: Tensor, guidance: float
+    model: WanTransformer,
+    text: Tensor,
+    negative: Tensor,
+    guidance: float,
+    attend: Attend = full_attention,
 ) -> Velocity:
     """The prompt and the negative prompt as one double batch."""
     if guidance == 1:
-        return velocity(model, text)
+        return velocity(model, text, attend)
     padded = model.pad_text(text)
-    both = velocity(model, torch.cat([padded, model.pad_text(negative).expand_as(padded)]))
+    both = velocity(model, torch.cat([padded, model.pad_text(negative).expand_as(padded)]), attend)
     return lambda clips, levels: guide(both(torch.cat([clips] * 2), levels.repeat(2, 1)), guidance)

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import Context
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -12,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .tiled_attention import FEWEST_SCORES, suits_this_cpu, tiled_attention
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,10 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # The fused backward is slow on sequences this short: it was 30% of the demo's training.
         return (((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v).transpose(1, 2)
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+
+
+def _tiled(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return (_sdpa if q.shape[1] * k.shape[1] < FEWEST_SCORES else tiled_attention)(q, k, v)
 
 
 def _flash2(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -61,7 +68,7 @@ class Kernel:
     lossy: bool = False
 
 
-SDPA = Kernel("sdpa")
+SDPA, TILED = Kernel("sdpa"), Kernel("tiled", _tiled)
 KERNELS = (  # fastest first
     Kernel("flash3_fp8", _flash3_fp8, package="flash_attn_interface", lossy=True),
     Kernel("sage", _sage, package="sageattention", lossy=True),
@@ -69,6 +76,7 @@ KERNELS = (  # fastest first
     Kernel("cudnn", backend=SDPBackend.CUDNN_ATTENTION),
     Kernel("flash2", _flash2, package="flash_attn"),
     Kernel("flash", backend=SDPBackend.FLASH_ATTENTION),
+    TILED,
     SDPA,
 )
 
@@ -86,6 +94,8 @@ class _Priority:
         self._lock = threading.Lock()
         self._passes = 0
         self._setting = ExitStack()
+        # Newer torch sets a context variable, which only the context that set it may reset.
+        self._context = Context()
 
     @contextmanager
     def __call__(self, kernel: Kernel) -> Iterator[None]:
@@ -95,7 +105,8 @@ class _Priority:
         with self._lock:
             if not self._passes:
                 order = list(dict.fromkeys([kernel.backend, *_FALLBACKS]))
-                self._setting.enter_context(sdpa_kernel(order, set_priority=True))
+                setting = sdpa_kernel(order, set_priority=True)
+                self._context.run(self._setting.enter_context, setting)
             self._passes += 1
         try:
             yield
@@ -103,7 +114,7 @@ class _Priority:
             with self._lock:
                 self._passes -= 1
                 if not self._passes:
-                    self._setting.close()
+                    self._context.run(self._setting.close)
 
 
 prioritised = _Priority()
@@ -112,6 +123,8 @@ prioritised = _Priority()
 def _present(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bool:
     if kernel is SDPA:
         return True
+    if kernel is TILED:
+        return device.type == "cpu" and dtype == torch.bfloat16 and suits_this_cpu()
     if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16):
         return False
     if kernel.package:

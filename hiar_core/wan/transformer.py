@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..config import SamplerConfig
 from ..devices import without_weights
 from ..geometry import CHANNELS, PATCH
-from .attention import attention
+from .attention import SDPA, Kernel, attention
 from .layer import EAGER, Halves, Layer, Text, modulate, new_modulation
 from .rope import rotation_table
 
@@ -45,8 +45,8 @@ class Attend(Protocol):
         """
 
 
-def full_attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return attention(q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2))
+def full_attention(layer: int, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel = SDPA) -> Tensor:
+    return attention(q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2), kernel)
 
 
 def time_features(timesteps: Tensor) -> Tensor:
