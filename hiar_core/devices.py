@@ -56,7 +56,14 @@ def free_memory(device: torch.device) -> int:
         return sys.maxsize
     import psutil
 
+    release_pinned_memory()
     return psutil.virtual_memory().available
+
+
+def release_pinned_memory() -> None:
+    """torch keeps what a run has finished with for reuse, and the system counts that as taken."""
+    if torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
 
 
 def readable_size(size: float) -> str:

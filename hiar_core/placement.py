@@ -74,8 +74,10 @@ def place(
 
     def plan(slot: int, decodes: bool, count: int | None) -> Plan:
         on_cpu = devices[slot].type == "cpu"
+        # In a pipeline the decoder has a thread of its own, and works during the passes.
+        decoder = work.decoder if count is None else DecoderMemory(decodes * sum(work.decoder))
         return memory.plan(
-            work if decodes else replace(work, decoder=DecoderMemory()),
+            replace(work, decoder=decoder),
             free[slot],
             host,
             order=order if count is None and len(stages) > 1 else "block_first",

@@ -172,3 +172,9 @@ def test_room_is_left_for_a_decoder_that_is_named(monkeypatch):
     stream(small_model(), small_text(), shape=(81, 60, 104))
     with pytest.raises(MemoryError):
         stream(small_model(), small_text(), shape=(81, 60, 104), decoder=vae)
+
+
+def test_in_a_pipeline_the_decoder_works_during_the_passes():
+    work = with_decoder(WORK)
+    first, last = (share.plan for share in place(work, [CPU] * 2, [80 * GIB] * 2).shares)
+    assert last.device_bytes == first.device_bytes + sum(work.decoder)

@@ -63,6 +63,11 @@ class Crew:
             work, devices, free, order=order, offload=offload, speeds=speeds, host_free=min(hosts)
         )
 
+    def denoising_devices(self, placement: Placement) -> list[torch.device]:
+        """Those of this process that take steps."""
+        shares = placement.shares
+        return [s.device for s in shares if not self.ranks or self.ranks[s.slot] == dist.get_rank()]
+
     def decode_device(self, placement: Placement) -> torch.device | None:
         """None on a rank that leaves decoding and writing to another."""
         if self.ranks is None:

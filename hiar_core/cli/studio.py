@@ -25,7 +25,7 @@ from ..sampler import stream
 from ..timeline import Timeline
 from ..video import VideoWriter, read_frames, read_image, read_settings
 from ..wan.attention import choose_kernel
-from ..wan.transformer import WanTransformer
+from ..wan.transformer import WanTransformer, empty_model
 from ..workload import Workload
 from .bar import Bar
 from .crew import Crew, assemble
@@ -184,14 +184,16 @@ class Studio:
 
     @cached_property
     def _models(self) -> list[WanTransformer]:
-        """One for each of this process's devices; a device that only decodes borrows another's."""
-        devices, recipe = self.crew.devices, self.recipe
-        busy = devices if self.crew.ranks else [share.device for share in self.placement.shares]
+        """One for each of this process's devices. Those that take no steps get no weights."""
+        recipe, busy = self.recipe, self.crew.denoising_devices(self.placement)
         loaded = {d: load_model(recipe.checkpoint, d, recipe.dtype) for d in dict.fromkeys(busy)}
         if recipe.fp8:
             for model in loaded.values():
                 quantise(model)
-        return [loaded.get(device, loaded[busy[0]]) for device in devices]
+        for device in set(self.crew.devices) - set(loaded):
+            idle = loaded[device] = empty_model(recipe.checkpoint.architecture)
+            idle.compute_device, idle.compute_dtype = device, recipe.dtype
+        return [loaded[device] for device in self.crew.devices]
 
     @cached_property
     def _decoder(self) -> Any:

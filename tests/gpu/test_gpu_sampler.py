@@ -9,7 +9,7 @@ from seeded_models import relative_error, seeded_model
 
 from hiar_core import SamplerConfig, sample, stream
 from hiar_core.bench.subjects import seeded_text, seeded_transformer
-from hiar_core.devices import default_dtype, find_device
+from hiar_core.devices import default_dtype, find_device, free_memory
 from hiar_core.fp8 import quantise, why_no_fp8
 from hiar_core.memory import estimate
 from hiar_core.placement import Placement, Share
@@ -132,3 +132,17 @@ def test_a_pipeline_over_every_gpu_and_the_cpu_matches(gpu):
         ours = torch.cat(list(stream(model, **case, placement=Placement(shares, 3))), 2)
     assert relative_error(ours, OUTPUTS["hiar_continuation"]) < 1e-4
     assert threading.active_count() == threads
+
+
+def test_threads_share_the_fastest_kernel_s_settings(half_model, gpu):
+    ours = sample(half_model, **case_arguments("hiar"), devices=[gpu] * 4)
+    assert relative_error(ours, OUTPUTS["hiar"]) < 2e-2
+
+
+def test_an_offloaded_run_s_pinned_memory_counts_as_free_afterwards(wide_model):
+    pytest.importorskip("psutil")
+    text, host = seeded_text(wide_model.architecture), torch.device("cpu")
+    sample(wide_model, text, shape=(6, 60, 104))  # libraries' own host memory
+    before = free_memory(host)
+    sample(wide_model, text, shape=(21, 60, 104), order="block_first", offload=True)  # 3.2 GB
+    assert free_memory(host) > before - 1e9
