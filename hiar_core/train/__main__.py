@@ -23,7 +23,7 @@ EXTRA = ("pydantic", "tensorboard", "yaml")
 
 def parse(command: str, arguments: Sequence[str]) -> Any:
     """The config that the first argument names, with the rest as overrides."""
-    from .recipes import CONFIGS, bundled_names, load_config
+    from .recipes import CONFIGS, bundled_names, load_config, reconciled
 
     if arguments and not arguments[0].startswith("-"):
         default, arguments = load_config(command, arguments[0]), arguments[1:]
@@ -31,14 +31,18 @@ def parse(command: str, arguments: Sequence[str]) -> Any:
         default = CONFIGS[command]()
     else:
         raise ValueError(f"{command} needs a YAML file or one of {', '.join(bundled_names())}")
-    return tyro.cli(
+    words: list[str] = []
+    for word in arguments:  # 832x480, as `hiar generate` takes it, or 832 480
+        words += word.lower().split("x") if words[-1:] == ["--size"] else [word]
+    config = tyro.cli(
         CONFIGS[command],
         default=default,
-        args=arguments,
+        args=words,
         prog=f"{PROGRAM} {command} CONFIG",
         description=COMMANDS[command],
         config=(tyro.conf.AvoidSubcommands,),
     )
+    return reconciled(command, default, config)
 
 
 def run(command: str, arguments: Sequence[str]) -> None:
@@ -47,10 +51,11 @@ def run(command: str, arguments: Sequence[str]) -> None:
     from torch import OutOfMemoryError
 
     from .cluster import joined
+    from .job import tf32
 
     config = parse(command, arguments)
     work = getattr(import_module(f".{command}", __package__), command)
-    with joined(config.device) as cluster:
+    with joined(config.device) as cluster, tf32(config.precision == "tf32"):
         try:
             work(config, cluster)
         except OutOfMemoryError:

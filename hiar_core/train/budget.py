@@ -22,10 +22,11 @@ def check_memory(job: Job, budget: Budget) -> None:
     parts = ", ".join(f"{name} {readable_size(size)}" for name, size in budget.items() if size)
     summary = f"about {readable_size(total)} a rank ({parts}), and {readable_size(free)} is free"
     if total > free * HEADROOM and job.config.check_memory:
+        whole = isinstance(job.config, TrainConfig) and not job.config.lora_rank
+        ways = "more GPUs, adapters (the config hiar-lora), or " if whole else ""
         raise MemoryError(
-            f"This run needs {summary} on {job.device}. Use more GPUs, adapters (the config "
-            "hiar-lora), or a smaller --size, --frames or --micro-batch. "
-            "To try all the same, add --no-check-memory."
+            f"This run needs {summary} on {job.device}. Use {ways}a smaller --size, --frames or "
+            "--micro-batch. To try all the same, add --no-check-memory."
         )
     log.info("Memory: %s on %s", summary, job.device)
 
@@ -91,6 +92,8 @@ def training_memory(
         scoring = _whole_clip(job, teacher, batch, config.guidance)
         activations = max(activations, graphs[0][0] + scoring.pass_bytes)
         if config.student_input == "rollout":
+            if cluster.size > 1:  # FSDP shards a gradient only once every block has added to it
+                weights += counts[0] * width
             work = _work(job, trained[0], config.sampler, batch)
             # Each block with gradient holds on to the window that it saw.
             longest = min(config.rollout_frames or 0, config.frames + config.sampler.window_frames)

@@ -37,8 +37,9 @@ class JobConfig:
     """How many clips or trajectories to make; by default all, or one for each prompt."""
     seed: int = 0
     device: str | None = None
-    precision: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of the passes. Trained weights and optimiser state are float32 either way."""
+    precision: Literal["auto", "bfloat16", "tf32", "float32"] = "auto"
+    """Of the passes. tf32 is float32 with a GPU's faster, lossy matmuls. Trained weights and
+    optimiser state are always float32."""
     check_memory: bool = True
     """Refuse a run whose estimate exceeds the free memory."""
 

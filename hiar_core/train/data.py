@@ -54,7 +54,7 @@ def _check_shape(source: str, shape: Sequence[int], config: JobConfig) -> None:
         raise ValueError(
             f"{source} has latents of {frames}x{height}x{width}, but the config asks for "
             f"{'x'.join(map(str, config.shape))}: set --frames {frames} "
-            f"--size {8 * width} {8 * height}, or make the data again"
+            f"--size {8 * width}x{8 * height}, or make the data again"
         )
 
 

@@ -134,6 +134,11 @@ def check(config: DistillConfig) -> None:
         raise ValueError("a student's sampler has no bidirectional, guidance or clean_blocks")
     if config.frames % sampler.block_frames:
         raise ValueError(f"frames must be a multiple of the block's {sampler.block_frames}")
+    if (config.rollout_frames or 0) % sampler.block_frames:
+        raise ValueError(f"rollout_frames must be a multiple of the block's {sampler.block_frames}")
+    rolls = config.exits or config.exit_per_block or config.rollout_frames
+    if rolls and config.student_input == "videos":
+        raise ValueError("exits, exit_per_block and rollout_frames need student_input: rollout")
     if config.rollout_frames and config.frames == sampler.block_frames:
         raise ValueError("rollout_frames needs frames of two blocks or more")
     if not set(config.exits) <= set(range(sampler.steps)):

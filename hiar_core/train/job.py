@@ -1,6 +1,7 @@
 """What every command works with: its config, its ranks, the text encoder and the VAE."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +24,16 @@ TEXTS_KEPT = 256
 WAN_14B = Architecture(dim=5120, ffn_dim=13824, layers=40)
 
 
+@contextmanager
+def tf32(wanted: bool) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, wanted
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
+
+
 class Job:
     """The text encoder and the VAE load when they are first needed, which may be never."""
 
@@ -35,7 +46,7 @@ class Job:
             native = default_dtype(self.device) == torch.bfloat16
             self.dtype = torch.bfloat16 if native else torch.float32
         else:
-            self.dtype = getattr(torch, config.precision)
+            self.dtype = torch.bfloat16 if config.precision == "bfloat16" else torch.float32
         self._texts: dict[str, Tensor] = {}
 
     @cached_property

@@ -1,6 +1,6 @@
 """From a bundled name or a YAML file to one command's typed config."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -48,6 +48,24 @@ def load_config(command: str, name: str) -> Any:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or command
         raise ValueError(f"{path}: {where}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def reconciled(command: str, from_file: Any, config: Any) -> Any:
+    """What the command line gives displaces its alternative in the file, and is never ignored."""
+    given = {key for key, value in vars(config).items() if value and value != vars(from_file)[key]}
+    reads = {
+        "encode": {"videos" if "videos" in given else "prompts"},
+        "trajectories": {"prompts"},
+        "init": set(),
+        "distill": {"videos" if vars(config).get("student_input") == "videos" else "prompts"},
+        "finetune": {"videos"},
+    }[command]
+    if unread := sorted(given & {"prompts", "videos"} - reads):
+        advice = ", or change --student-input" if command == "distill" else ""
+        raise ValueError(f"this run would not read --{unread[0]}: leave it out{advice}")
+    if command == "encode" and "prompts" in given:
+        return replace(config, videos=None)
+    return replace(config, architecture=None) if "model" in given else config
 
 
 def _find(name: str, folder: Path) -> Path:

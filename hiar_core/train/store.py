@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import shutil
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -56,9 +57,16 @@ def differences(found: dict[str, Any], wanted: dict[str, Any], prefix: str = "")
         old = found.get(key)
         if isinstance(old, dict) and isinstance(value, dict):
             changes += differences(old, value, f"{prefix}{key}.")
-        elif old != value:
+        elif old != value and not _same_file(old, value):
             changes.append(f"{prefix}{key} was {old!r} and is now {value!r}")
     return changes
+
+
+def _same_file(one: Any, other: Any) -> bool:
+    try:
+        return Path(one).samefile(other)
+    except (OSError, TypeError, ValueError):  # most settings are not paths
+        return False
 
 
 class Store:
@@ -119,7 +127,8 @@ def fill(
                 rows += make(numbers[start : start + at_once])
                 bar.update(min(at_once, len(numbers) - start))
             _write(store.shard_path(shard), rows)
-    cluster.wait()
+    while store.missing():  # after days of work, ranks may be further apart than a barrier waits
+        time.sleep(0.5)
     return store
 
 

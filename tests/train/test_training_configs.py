@@ -38,6 +38,24 @@ def test_a_file_overrides_what_it_extends_and_the_command_line_overrides_both(tm
     assert config.out.name == "my 配置-distill"
 
 
+def test_the_command_line_displaces_its_alternative_in_the_file():
+    assert parse("encode", ["demo", "--prompts", "mine.txt"]).videos is None
+    assert parse("finetune", ["demo", "--model", "demo-teacher"]).architecture is None
+
+
+@pytest.mark.parametrize("size", [["96x64"], ["96X64"], ["96", "64"]])
+def test_a_size_is_written_as_for_sampling_or_as_two_numbers(size):
+    assert parse("distill", ["demo", "--size", *size]).size == (96, 64)
+
+
+def test_tf32_is_on_for_the_run_that_asks_and_no_longer(train, monkeypatch):
+    matmul, seen = torch.backends.cuda.matmul, []
+    monkeypatch.setattr("hiar_core.train.init.init", lambda *_: seen.append(matmul.allow_tf32))
+    train("init --precision tf32")
+    train("init")
+    assert (seen, matmul.allow_tf32) == ([True, False], False)
+
+
 def test_an_empty_section_is_passed_over_and_a_tilde_is_the_home_folder(tmp_path):
     (tmp_path / "my.yaml").write_text("extends: hiar\nout: ~/run\ndistill:\nfinetune:\n")
     config = load_config("distill", str(tmp_path / "my.yaml"))
@@ -93,6 +111,11 @@ def test_a_mistake_in_a_config_is_one_message_that_names_it(tmp_path, capsys, te
         ("distill --prompts nowhere", "neither a text file nor a folder"),
         ("distill --prompts python:no.such", "can't import"),
         ("distill --frames 5", "multiple of the block"),
+        ("distill --rollout-frames 9", "multiple of the block"),
+        ("distill --videos clips", "would not read --videos"),
+        ("finetune --prompts list.txt", "would not read --prompts"),
+        ("encode --prompts list.txt --videos clips", "would not read --prompts"),
+        ("distill --student-input videos --exits 1", "need student_input: rollout"),
         ("distill --exits 4", "from 0 to 3"),
         ("distill --exit-per-block", "needs sampler.context: clean"),
         ("distill --vae wan", "works with the vae demo"),

@@ -170,7 +170,7 @@ def test_data_that_does_not_suit_the_run_is_refused(train):
         train("trajectories --seed 1", out="data")
     with pytest.raises(ValueError, match=r"saved at the timesteps 1000\.0, 937\.5"):
         train("init --sampler.timesteps 1000 757 522 --trajectories", data)
-    with pytest.raises(ValueError, match="set --frames 6 --size 32 32"):
+    with pytest.raises(ValueError, match="set --frames 6 --size 32x32"):
         train("init --size 64 32 --trajectories", data)
     with pytest.raises(ValueError, match="holds trajectories, where videos are needed"):
         train("finetune --videos", data)

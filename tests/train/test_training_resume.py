@@ -56,6 +56,13 @@ def test_ten_steps_equal_five_and_a_resume_bit_for_bit(train, options):
     assert journal(unbroken) == journal(resumed)
 
 
+def test_a_run_resumes_under_another_spelling_of_its_paths(train, recipe, monkeypatch):
+    train("distill --steps 1")
+    monkeypatch.chdir(recipe.parent)
+    resumed = train("distill --prompts ./prompts.txt --teacher teacher.safetensors")
+    assert [line["step"] for line in journal(resumed)] == [1, 2]
+
+
 def test_sigterm_saves_first_and_the_run_goes_on_from_there(train, tmp_path, monkeypatch):
     unbroken, handler = train("distill --steps 3", out="unbroken"), signal.getsignal(signal.SIGTERM)
     at_call(monkeypatch, 2, lambda loss: signal.raise_signal(signal.SIGTERM) or loss)

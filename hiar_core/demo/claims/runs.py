@@ -70,7 +70,8 @@ class Runs:
         if (folder / MODEL).exists():
             return folder
         options = [*RUNS[name].split(), "--steps", self.steps, "--seed", seed]
-        options += ["--model", self._start, "--videos", self.out / "clips"]
+        options += ["--model", self._start]
+        options += ["--videos", self.out / "clips"] if "videos" in options else []
         options += ["--forward-kl.trajectories", self.out / "trajectories"]
         if any(row.run == name for row in WATCHED):
             every = max(1, self.steps // SAMPLES_A_RUN)

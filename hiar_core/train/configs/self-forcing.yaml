@@ -5,7 +5,7 @@ trajectories:
   teacher: wan-1.3b
   solver: {steps: 48, shift: 5, guidance: 6}
   count: 16000
-  precision: float32
+  precision: tf32
 
 init:
   model: wan-1.3b
