@@ -22,6 +22,9 @@ def named_devices(text: str, model: ModelPatcher) -> list[torch.device]:
         found = model_management.get_all_torch_devices()
     else:
         found = [find_device(name) for name in names]
+    if any(found.count(device) > 1 for device in found if device.type != "cpu"):
+        # Two threads would share the host's buffers for streaming weights in.
+        raise ValueError(f"devices names a GPU twice, which gains nothing: {text!r}")
     return found or [model.load_device]
 
 
@@ -33,7 +36,7 @@ def on_device(model: ModelPatcher, device: torch.device, repeat: int, static: bo
     """`model`, with its LoRAs, for `device`.
 
     Args:
-        repeat: how many earlier stages are on this device. The host's layers keep state while
+        repeat: how many earlier stages are on this CPU. The host's layers keep state while
             they fetch weights, so threads can't share them.
         static: give the weights fixed addresses, which compilation needs.
     """

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..hiar_core.codec import DecoderMemory
 from ..hiar_core.config import Order
 from ..hiar_core.denoiser import PROMPTS_KEPT
-from ..hiar_core.devices import free_memory, readable_size
+from ..hiar_core.devices import free_memory, readable_size, release_pinned_memory
 from ..hiar_core.flow import seeded_noise
 from ..hiar_core.geometry import FPS, frames_in, latent_frames, latent_size
 from ..hiar_core.placement import Placement, place
@@ -54,6 +54,7 @@ class Request:
     compile: bool = False
     offload: str = "auto"
     attention: str = "auto"
+    negative: Conditioning | None = None
 
 
 class Job:
@@ -94,6 +95,7 @@ class Job:
         self.timeline = timeline_of(
             request.positive, architecture.text_len, request.batch_size, start / FPS, live.note
         )
+        self._negative = self._negative_text(config.guidance, architecture.text_len)
         given = [x for x in (*self.timeline.texts, self._prefix, self._source) if x is not None]
         self.work = Workload(
             architecture=architecture,
@@ -113,6 +115,19 @@ class Job:
         self.cut = replace(
             before or whole or Cut(0), end=end, fast=self.origin.fast, settings=settings
         )
+
+    def _negative_text(self, guidance: float, limit: int) -> Tensor | None:
+        negative = self._request.negative
+        if guidance == 1:
+            if negative:
+                self._live.note("The negative prompt is not used: these settings have no guidance.")
+            return None
+        if not negative:
+            raise ValueError(
+                f"these settings use a guidance of {guidance:g}: connect a CLIP Text Encode to "
+                "negative, or set guidance to 1 in a HiAR Context Policy node"
+            )
+        return timeline_of(negative, limit, 1, 0, self._live.note).texts[0]
 
     def _size(self) -> tuple[int, int]:
         request = self._request
@@ -194,14 +209,20 @@ class Job:
             "noise": seeded_noise(request.seed, self.cut.continues),
             "prefix": self._prefix,
             "source": self._source,
+            "negative": self._negative,
             "compile": request.compile,
             "attention": "8bit" if lossy else request.attention,
             "placement": placement,
             "on_step": self._live.on_step,
         }
         self._live.begin(self.work, placement, devices, self.origin.draft)
-        with model_management.cuda_device_context(first.device):
-            yield [views.get(slot, first) for slot in range(len(devices))], self.timeline, options
+        placed = [views.get(slot, first) for slot in range(len(devices))]
+        try:
+            with model_management.cuda_device_context(first.device):
+                yield placed, self.timeline, options
+        finally:
+            if any(share.plan.host_layers for share in placement.shares):
+                release_pinned_memory()
 
 
 def _given(latent: Latent | None, name: str) -> tuple[Tensor | None, Cut | None]:

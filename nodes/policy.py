@@ -125,6 +125,17 @@ class HiARPolicy(io.ComfyNode):
                     "Whether an image or a continued video is seen clean or at each step's level.",
                     advanced=True,
                 ),
+                io.Float.Input(
+                    "guidance",
+                    default=-1,
+                    min=-1,
+                    max=100,
+                    step=0.5,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Classifier-free guidance against the sampler's negative, for "
+                    "many-step models. 1 is off, and -1 is the checkpoint's own.",
+                ),
             ],
             outputs=[PolicyType.Output(display_name="policy")],
             has_intermediate_output=True,

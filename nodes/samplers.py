@@ -23,9 +23,7 @@ DEVICES_TOOLTIP = "A list such as cuda:0, cuda:1, or all. Any number, equal or n
 def first_inputs(seconds: float, least: float, meaning: str) -> list[io.Input]:
     return [
         io.Model.Input("model", tooltip="A causal Wan 2.1 model, with any LoRAs."),
-        io.Conditioning.Input(
-            "positive", tooltip="The prompt, with any events. These models take no negative."
-        ),
+        io.Conditioning.Input("positive", tooltip="The prompt, with any events."),
         *size_inputs("that of the prefix or source, or else the model's own"),
         io.Float.Input(
             "seconds",
@@ -82,6 +80,12 @@ def last_inputs() -> list[io.Input]:
             options=["auto", *(kernel.name for kernel in KERNELS if not kernel.lossy), EIGHT_BIT],
             tooltip="auto is the fastest exact kernel present, or 8bit in the loader's fast mode.",
             **advanced,
+        ),
+        io.Conditioning.Input(
+            "negative",
+            optional=True,
+            tooltip="Only for a many-step model with guidance, such as a fine-tune of your own. "
+            "HiAR, Self-Forcing and CausVid take none.",
         ),
     ]
 

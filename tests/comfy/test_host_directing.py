@@ -16,7 +16,7 @@ from hiar_core.flow import seeded_noise
 from hiar_core.metrics import measure
 from hiar_core.parts import load_codec, load_text_encoder
 from hiar_core.render import encode_ending, stream_frames
-from hiar_core.video import read_frames, read_settings
+from hiar_core.video import VideoWriter, read_frames, read_settings
 
 aiohttp = pytest.importorskip("aiohttp", reason="it comes with ComfyUI")
 pytestmark = pytest.mark.host
@@ -153,6 +153,20 @@ def test_the_endless_node_gives_the_samplers_video_and_stores_its_graph(host):
     graph, inputs, _, vae = demo_graph()
     # A LATENT's trip through the VAE's own scale can tip a pixel's rounding. One frame off is 2.
     assert (frames_of(path) - video(host, graph, inputs, vae, seconds=2)).abs().mean() < 0.1
+
+
+def test_the_endless_node_writes_the_librarys_frames(host, tmp_path):
+    graph, inputs, _, vae = demo_graph()
+    model, codec = (
+        load_model("demo", "cpu", torch.float32),
+        load_codec("demo", "cpu", torch.float32),
+    )
+    text, options = load_text_encoder("demo")(["red"]), {"size": (64, 64), "frames": 32}
+    with VideoWriter(tmp_path / "ours.mp4", 64, 64, crf=0) as writer:
+        for piece in stream_frames(model, text, codec, config=model.settings, **options):
+            writer.write(piece[0])
+    theirs = video(host, graph, inputs, vae, "HiAREndless", seconds=2, crf=0)
+    assert (theirs - frames_of(tmp_path / "ours.mp4")).abs().mean() < 1e-3
 
 
 def test_overlap_mode_runs_past_a_window(host):

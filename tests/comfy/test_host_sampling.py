@@ -99,6 +99,18 @@ def test_an_untouched_policy_changes_nothing_and_a_touched_one_only_its_fields(h
         assert relative_error(ours, expected(host, config=config)) < 1e-4
 
 
+def test_guidance_takes_a_negative_prompt_and_says_when_it_lacks_or_ignores_one(host):
+    graph, inputs = wan_graph()
+    policy = graph.add("HiARPolicy", model=inputs["model"], guidance=3)
+    negative = graph.add("ProbeText", width=4096, tokens=4, seed=1)
+    ours = sampled(host, graph, inputs, policy=policy, negative=negative)
+    guided = {"config": replace(PRESETS["hiar"].settings, guidance=3), "negative": probe_text(4, 1)}
+    assert relative_error(ours, expected(host, **guided)) < 1e-4
+    assert "negative prompt is not used" in notes(host, graph, inputs, negative=negative)
+    graph.keep(graph.add("HiARSampler", **inputs, policy=policy))
+    assert "connect a CLIP Text Encode to negative" in host.refusal(graph)
+
+
 @pytest.mark.parametrize("where", ["loader", "policy"])
 def test_an_unknown_file_runs_once_a_preset_is_chosen(host, where):
     chosen = {"preset": "causvid"}
