@@ -75,6 +75,8 @@ class VideoWriter:
         self._container.metadata.update(metadata)
         # By default x264 holds back 40 frames or more, which a killed run would lose.
         options = {"crf": str(crf), "preset": "fast", "tune": "zerolatency"}
+        # Where the conversion below samples colour. Untagged, it shows half a pixel to the left.
+        options["chroma_sample_location"] = "center"
         self._stream = self._container.add_stream("libx264", rate=FPS, options=options)
         codec = self._stream.codec_context
         codec.width, codec.height, codec.pix_fmt = self.width, self.height, "yuv420p"

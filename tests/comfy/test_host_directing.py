@@ -162,10 +162,10 @@ def test_the_endless_node_writes_the_librarys_frames(host, tmp_path):
         load_codec("demo", "cpu", torch.float32),
     )
     text, options = load_text_encoder("demo")(["red"]), {"size": (64, 64), "frames": 32}
-    with VideoWriter(tmp_path / "ours.mp4", 64, 64, crf=0) as writer:
+    with VideoWriter(tmp_path / "ours.mp4", 64, 64) as writer:
         for piece in stream_frames(model, text, codec, config=model.settings, **options):
             writer.write(piece[0])
-    theirs = video(host, graph, inputs, vae, "HiAREndless", seconds=2, crf=0)
+    theirs = video(host, graph, inputs, vae, "HiAREndless", seconds=2)
     assert (theirs - frames_of(tmp_path / "ours.mp4")).abs().mean() < 1e-3
 
 

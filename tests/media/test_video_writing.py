@@ -55,6 +55,17 @@ def test_pixels_are_bt709_and_tagged_so(tmp_path):
     assert (back.int() - colours).abs().max() <= 2
 
 
+def test_colour_stays_in_place_through_saving_again_and_again(tmp_path):
+    frames = torch.full((1, 32, 48, 3), 128, dtype=torch.uint8)
+    frames[:, 8:24, 16:32] = torch.tensor([230, 100, 100], dtype=torch.uint8)
+    for again in range(3):
+        frames = torch.stack(list(read_frames(written(tmp_path / f"{again}.mp4", frames, crf=1))))
+    redness = frames[0, ..., 0].float() - frames[0, ..., 1]
+    for profile, middle in ((redness.sum(0), 23.5), (redness.sum(1), 15.5)):
+        centre = profile @ torch.arange(float(len(profile))) / profile.sum()
+        assert float(centre) == pytest.approx(middle, abs=0.2)
+
+
 def remuxed(source, target, **tags):
     """As ComfyUI's SaveVideo does it."""
     options = {"movflags": "use_metadata_tags"}
