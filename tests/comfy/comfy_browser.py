@@ -1,6 +1,5 @@
 """The makers' real frontend in headless Chromium, kept to loopback."""
 
-import json
 import re
 import shutil
 from contextlib import contextmanager
@@ -47,10 +46,12 @@ class Frontend:
         return self
 
     def load(self, path):
-        """Through the file dialog, as a user opens one."""
-        wanted = json.loads(path.read_text(encoding="utf-8"))["id"]
+        """Through the file dialog, as a user opens one. A second copy gets a number and a new id."""
         self.page.set_input_files("#comfy-file-input", path)
-        self.page.wait_for_function("id => app.rootGraph.id === id", arg=wanted)
+        self.page.wait_for_function(
+            "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)",
+            arg=path.stem,
+        )
 
     def set(self, kind, **values):
         """Give every node of a type these widget values."""
