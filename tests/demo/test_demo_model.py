@@ -1,5 +1,6 @@
 """The shipped weights."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -55,10 +56,11 @@ def test_each_prompt_gives_a_moving_ball_of_its_colour(play):
         assert measure(video).moving
 
 
-def test_the_teacher_draws_the_prompted_ball_in_most_frames(play):
-    videos = play(text(world.PROMPTS * 2), 2, load_model("demo-teacher", "cpu", torch.float32))
+def test_the_teacher_draws_the_prompted_ball(play):
+    teacher = load_model("demo-teacher", "cpu", torch.float32)
+    videos = play(text(world.PROMPTS * 2), 2, teacher, negative=text([""]))
     shown = [track(v).shows(name) for name, v in zip([*world.COLOURS] * 2, videos, strict=True)]
-    assert share(torch.cat(shown)) > 0.75
+    assert share(torch.cat(shown)) > 0.9
 
 
 def test_after_a_minute_the_ball_is_as_red_as_large_and_as_lively(play):
@@ -83,12 +85,14 @@ def test_the_colour_changes_within_a_second_of_a_new_prompt(refresh, play):
         assert share(ball.shows(new)[3 * FPS :]) > 0.9
 
 
-@pytest.mark.parametrize("given", [1, 6, 7])
-def test_a_prefix_goes_on_without_a_jump(given, codec, play):
-    join = video_frames(given)
+@pytest.mark.parametrize(
+    ("given", "seen"), [(1, "clean"), (6, "clean"), (7, "clean"), (6, "noised")]
+)
+def test_a_prefix_goes_on_without_a_jump(given, seen, model, codec, play):
+    join, config = video_frames(given), replace(model.settings, prefix_context=seen)
     prompts, clips = zip(*(world.clip(UNSEEN + i, join) for i in range(4)), strict=True)
     prefix = codec.encoding()(torch.stack(clips))
-    for ball in map(track, play(text(prompts), 3, prefix=prefix)):
+    for ball in map(track, play(text(prompts), 3, prefix=prefix, config=config)):
         assert ball.steps[join - 1] < 3 * world.SPEED
         assert ball.steps[join:].mean() > world.SPEED / 2
 

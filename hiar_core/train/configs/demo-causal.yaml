@@ -10,5 +10,6 @@ finetune:
   optimizer: {lr: 0.003, warmup: 30}
   shift: 2.5
   prompt_dropout: 0
+  solver: {guidance: 1}
   first_frame: 0.25
   snapshot_every: 0

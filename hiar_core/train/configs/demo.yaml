@@ -21,7 +21,7 @@ finetune:
   shift: 3
   prompt_dropout: 0.05
   first_frame: 0.15
-  solver: {steps: 16, guidance: 1}
+  solver: {steps: 16, guidance: 3}
   activation_checkpointing: false
   save_every: 1000
   snapshot_every: 1000
