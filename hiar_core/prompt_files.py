@@ -9,7 +9,7 @@ MAX_BYTES = 256 * 2**20
 _EVENT = re.compile(
     r"""\[?
     (?: (?P<clock>(?:\d+[:：]){1,2}[0-5]\d(?:[.,]\d+)?) | (?P<seconds>\d+(?:[.,]\d+)?)\s?s )
-    (?: \]\s* | \s*[:：–—]\s+ | \s+-\s+ | \s+ )
+    (?: \]\s* | \s*：\s* | \s*[:–—]\s+ | \s+-\s+ | \s+ )
     (?P<text>(?!(?:[-–—]\s*)?\d+[:：]\d\d)\S.*)  # and no span of times""",
     re.VERBOSE,
 )
@@ -23,13 +23,11 @@ class Event(NamedTuple):
 def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a text file")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(
-            f"{path}, line {line}: this is not UTF-8; save the file as UTF-8"
-        ) from None
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    if stray := re.search("[\0\udc80-\udcff]", text):  # UTF-16 can be valid UTF-8, with NULs
+        line = text.count("\n", 0, stray.start()) + 1
+        raise ValueError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8")
+    return text
 
 
 def read_prompts(path: Path) -> list[str]:

@@ -109,6 +109,7 @@ def _overlapping(
         raise ValueError(f"with overlap, the prefix must be under a window of {window} frames")
     timeline = text if isinstance(text, Timeline) else Timeline(text)
     stride, blocks = window - overlap, None if length is None else -(-length // block)
+    timeline.warn_of_unused(block, blocks)
 
     def sample_window(start: int, frames: int, prefix: Tensor | None) -> Tensor:
         first = start // block

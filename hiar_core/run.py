@@ -49,12 +49,7 @@ class Run:
         length = self.work.shape[0]
         for text in self.timeline.texts:
             self._check_text(text)
-        for seconds in self.timeline.unused(self.work.config.block_frames, self.work.blocks):
-            log.warning(
-                "The prompt at %g s is never used: the video ends, or the next prompt comes, "
-                "before another block starts.",
-                seconds,
-            )
+        self.timeline.warn_of_unused(self.work.config.block_frames, self.work.blocks)
         if self.work.config.guidance != 1:
             if self.negative is None:
                 raise ValueError("guidance other than 1 needs a negative prompt")

@@ -1,8 +1,10 @@
 """The public way to make latents: `stream` and `sample`."""
 
 import copy
+import logging
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ from .timeline import Timeline
 from .wan.transformer import WanTransformer
 from .worker import Worker
 from .workload import Workload
+
+log = logging.getLogger(__name__)
 
 
 def stream(
@@ -75,10 +79,12 @@ def stream(
     """
     models = [model] if isinstance(model, nn.Module) else list(model)
     first = models[0]
-    if not isinstance(text, Tensor | Timeline):
-        raise ValueError("text must be encoded first: see hiar_core.parts.load_text_encoder")
+    if not isinstance(config, SamplerConfig | None) or not isinstance(seed, Integral):
+        raise ValueError("config must be a SamplerConfig and seed a whole number")
     if config is None and first.refusal:
         raise ValueError(f"this model cannot be sampled: {first.refusal}")
+    if config is None and first.settings is None:
+        log.warning("This model's settings are unknown: using HiAR's. Give a preset or a config.")
     timeline = text if isinstance(text, Timeline) else Timeline(text)
     if len(shape) != 3:
         raise ValueError(f"shape must be latent (frames, height, width); got {shape}")

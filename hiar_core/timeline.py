@@ -1,5 +1,6 @@
 """Prompts over time."""
 
+import logging
 import math
 import threading
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .geometry import FPS, MAX_SECONDS, latent_frames, video_frames
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,10 @@ class _Cue:
     text: Tensor
     refresh: bool
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, Tensor):
+            raise ValueError("text must be encoded first: see hiar_core.parts.load_text_encoder")
+
 
 class Timeline:
     """A standing prompt and the prompts that replace it later. Pass it in place of `text`.
@@ -23,10 +30,12 @@ class Timeline:
     A prompt takes over at the first block that starts at or after its time, so earlier frames
     stay as they were. With `refresh`, the cached window is recomputed under the new text, which
     makes the change show sooner at the cost of one commit for each block in the window.
+
+    All times count from the second `start` of the run, such as the end of a continued video.
     """
 
-    def __init__(self, text: Tensor) -> None:
-        self._cues = [_Cue(0, text, False)]
+    def __init__(self, text: Tensor, start: float = 0) -> None:
+        self._cues, self._origin = [_Cue(0, text, False)], start
         self._lock = threading.Lock()
         self._next_frame = 0
 
@@ -39,7 +48,7 @@ class Timeline:
         if not 0 <= seconds <= MAX_SECONDS:
             raise ValueError(f"a prompt's time must be 0 to {MAX_SECONDS} s; got {seconds}")
         with self._lock:
-            self._add(_Cue(math.ceil(seconds * FPS), text, refresh))
+            self._add(_Cue(math.ceil((self._origin + seconds) * FPS), text, refresh))
         return self
 
     def change(self, text: Tensor, *, refresh: bool = True) -> float:
@@ -50,7 +59,7 @@ class Timeline:
         """
         with self._lock:
             self._add(_Cue(self._next_frame, text, refresh))
-            return self._next_frame / FPS
+            return max(0, self._next_frame / FPS - self._origin)
 
     def take(self, start: int, frames: int) -> tuple[Tensor, bool]:
         """The text of the block of these latent frames, and whether it asks for a refresh."""
@@ -66,10 +75,18 @@ class Timeline:
         ]
         ends = [*firsts[1:], math.inf]
         return [
-            cue.frame / FPS
+            cue.frame / FPS - self._origin
             for cue, first, end in zip(self._cues, firsts, ends, strict=True)
             if cue.frame and first >= min(end, blocks or math.inf)
         ]
+
+    def warn_of_unused(self, block_frames: int, blocks: int | None) -> None:
+        for seconds in self.unused(block_frames, blocks):
+            log.warning(
+                "The prompt at %g s is never used: the video ends, or the next prompt comes, "
+                "before another block starts.",
+                seconds,
+            )
 
     def seen_from(self, start: int) -> "Timeline":
         """This timeline, for a run whose first latent frame is `start` of the whole video."""

@@ -5,8 +5,8 @@ from typing import Any
 from comfy.utils import ProgressBar
 from comfy_api.latest import InputImpl, io
 
+from ..hiar_core.outputs import DEFAULT_CRF
 from ..hiar_core.render import cut_frames
-from ..hiar_core.video.writer import DEFAULT_CRF
 from .codecs import AUTO, CodecWeights, decoder_input
 from .latents import Latent, from_latent, pixel_size
 from .videos import TempPath, crf_input, write, writing

@@ -11,8 +11,8 @@ from comfy.cli_args import args
 from comfy_api.latest import InputImpl, io, ui
 
 from ..hiar_core.geometry import FPS
+from ..hiar_core.outputs import DEFAULT_CRF
 from ..hiar_core.render import stream_frames
-from ..hiar_core.video.writer import DEFAULT_CRF
 from . import steering
 from .codecs import AUTO, CodecWeights, decoder_input
 from .job import Job, Request
@@ -154,5 +154,5 @@ def _take_prompts(wheel: steering.Wheel, clip: Any, job: Job, live: Live) -> Non
         except ValueError as error:  # a slip of the keyboard must not end hours of video
             live.show(reply=str(error))
         else:
-            seconds = job.timeline.change(text) - job.cut.skip / FPS
+            seconds = job.timeline.change(text)
             live.show(reply=f"From {seconds:.1f} s: {prompt}")

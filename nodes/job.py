@@ -107,7 +107,7 @@ class Job:
         )
         for seconds in self.timeline.unused(config.block_frames, self.work.blocks):
             live.note(
-                f"The event at {seconds - start / FPS:g} s is not used: the video ends, or the "
+                f"The event at {seconds:g} s is not used: the video ends, or the "
                 "next event comes, before another block starts."
             )
         settings: dict[str, Any] = {"model": self.origin.description, "sampler": asdict(config)}

@@ -55,10 +55,10 @@ def timeline_of(
             notice(f"A prompt of {text.shape[1]} tokens was cut to the model's {limit}.")
         return text[:, :limit].expand(batch if len(text) == 1 else -1, -1, -1)
 
-    timeline = Timeline(fitted(standing))
+    timeline = Timeline(fitted(standing), start)
     for event in extras.get(_EVENTS, ()):
         text = appended(standing, event.text, limit) if event.append else _tokens(event.text)
-        timeline.at(start + event.seconds, fitted(text), refresh=event.refresh)
+        timeline.at(event.seconds, fitted(text), refresh=event.refresh)
     return timeline
 
 

@@ -15,8 +15,8 @@ from comfy_api.latest import Input, InputImpl, io
 from torch import Tensor
 
 from ..hiar_core.geometry import FPS, MAX_SIDE, SIZE_MULTIPLE
+from ..hiar_core.outputs import DEFAULT_CRF, MAX_CRF
 from ..hiar_core.video import VideoWriter, own_size, read_frames
-from ..hiar_core.video.writer import DEFAULT_CRF, MAX_CRF
 from .latents import Cut
 
 Size = tuple[int, int]

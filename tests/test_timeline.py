@@ -102,6 +102,21 @@ def test_a_prompt_list_reads_the_same_as_windows_saves_it(tmp_path):
     path.write_bytes("fine\ncafé".encode("cp1252"))
     with pytest.raises(ValueError, match=r"line 2.*UTF-8"):
         read_text(path)
+    for encoding in ("utf-16", "utf-16-le"):
+        path.write_bytes("a red ball".encode(encoding))
+        with pytest.raises(ValueError, match=r"line 1.*UTF-8"):
+            read_text(path)
+
+
+def test_a_full_width_colon_needs_no_space_after_it():
+    assert parse_timeline("0:03：蓝色的球") == [(3, "蓝色的球")]
+
+
+def test_times_count_from_the_start_that_is_given():
+    first, second = torch.zeros(1), torch.ones(1)
+    timeline = Timeline(first, start=33 / 16).at(0, second).at(9, second)
+    assert timeline.take(6, 3)[0] is first and timeline.take(9, 3)[0] is second
+    assert (timeline.unused(3, 5), timeline.change(first)) == ([9], 0.75)
 
 
 @given(st.lists(st.integers(1, 120), min_size=1, max_size=5, unique=True), st.integers(1, 4))

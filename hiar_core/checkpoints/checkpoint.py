@@ -48,6 +48,12 @@ class Checkpoint:
         return None if self.card.role == "student" and not self.card.settings else self.card.name
 
     @property
+    def files(self) -> list[Path]:
+        """All that the weights are read from."""
+        paths = (self.path, *(lora.path for lora in self.loras))
+        return [file for path in paths for file in model_files(path)]
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
         """A new state dict for ComfyUI or `save_model`: as stored, unless there are LoRAs."""
         return dict(self.weights()) if self.loras else dict(self.stored)

@@ -31,6 +31,8 @@ def load_model(
             None for an unknown file.
         loras: files, or (file, strength) pairs, to merge into the weights.
     """
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise ValueError(f"dtype must be torch.bfloat16, float16 or float32; got {dtype!r}")
     device = find_device(device)
     if not isinstance(source, Checkpoint):
         source = read_checkpoint(source, preset, loras)

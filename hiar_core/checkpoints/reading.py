@@ -12,7 +12,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .quantisation import dequantised as dequantised
 from .quantisation import with_layer_formats
 
 INDEX_SUFFIX = ".safetensors.index.json"

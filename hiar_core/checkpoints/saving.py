@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..outputs import check_output
 from ..wan.transformer import Architecture
 from .card import Card, card_metadata, model_metadata
 from .layouts import check_weights, in_wan_layout, wan_name
@@ -52,18 +53,11 @@ def save_lora(
     write_tensors(Path(path), tensors, card_metadata(card), overwrite)
 
 
-def check_target(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder; give the name of a file")
-    if path.exists() and not overwrite:
-        raise ValueError(f"{path} exists. Choose another name, or overwrite it with --overwrite")
-
-
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], overwrite: bool
 ) -> None:
     """The file appears whole or not at all."""
-    check_target(path, overwrite)
+    check_output(path, overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
@@ -75,5 +69,5 @@ def write_tensors(
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from error
         partial.chmod(mode)
-        check_target(path, overwrite)
+        check_output(path, overwrite)
         partial.replace(path)

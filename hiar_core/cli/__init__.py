@@ -2,6 +2,7 @@
 
 import io
 import logging
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -20,12 +21,13 @@ USER_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError)
 
 def run_command(command: Callable[[], object]) -> int:
     """The exit status of `command`. Notices go to stderr, and a user's mistake is one message."""
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # on Windows, a file's code page lacks most scripts
+    # On Windows, a file's code page lacks most scripts.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger(__name__.partition(".")[0]).setLevel(logging.INFO)
+    # A polite kill is treated as Ctrl-C, so that a video is closed properly.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         command()
     except USER_ERRORS as error:
@@ -34,6 +36,8 @@ def run_command(command: Callable[[], object]) -> int:
     except KeyboardInterrupt:
         print("Cancelled.", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     return 0
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
 
+from ..outputs import check_output
 from .generate import Models, Precision
 
 
@@ -26,7 +27,8 @@ def main(
         preset: Whose settings to record, for a file that does not say what it is.
         dtype: By default the weights stay exact. bfloat16 halves a float32 file: that is lossy,
             but it is the same rounding as when the model is loaded to sample in bfloat16.
-        lora: A LoRA file to merge in. May be given more than once.
+        lora: A LoRA file to merge in. May be given more than once. The weights that it changes
+            become float32, unless --dtype is given.
         lora_strength: One for each --lora, in order; 1 if left out.
         overwrite: Replace a file that already exists.
     """
@@ -39,13 +41,11 @@ def main(
     import torch
 
     from ..checkpoints import read_checkpoint, save_model
-    from ..checkpoints.saving import check_target
     from ..devices import readable_size
 
-    check_target(output, overwrite)
     checkpoint = read_checkpoint(model, preset, loras)
-    if output.exists() and output.samefile(checkpoint.path):
-        raise ValueError(f"{output} is the file being converted. Choose another name with -o")
+    # A LoRA at strength 0 is not among the checkpoint's files.
+    check_output(output, overwrite, [*checkpoint.files, *filter(Path.exists, map(Path, lora))])
     print(checkpoint.describe())
     tensors = dict(checkpoint.weights(dtype=getattr(torch, dtype))) if dtype else checkpoint.tensors
     if dtype == "float16" and any(tensor.isinf().any() for tensor in tensors.values()):

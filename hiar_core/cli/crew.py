@@ -1,7 +1,6 @@
 """The devices that make a command's videos: those of this process, or ranks under torchrun."""
 
 import os
-import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -91,8 +90,6 @@ class Crew:
 def assemble(names: Sequence[str], backend: str) -> Iterator[Crew]:
     """Under torchrun each rank takes one of the named devices, or else a GPU of its own."""
     devices = [find_device(part) for name in names for part in name.split(",") if part]
-    # Treat a polite kill as Ctrl-C, so that the video is closed properly.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Crew(devices or [find_device()])
         return

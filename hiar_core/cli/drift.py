@@ -1,11 +1,15 @@
 """hiar drift"""
 
 import json as json_format
+from glob import glob
 from pathlib import Path
 
 from ..metrics import Learned, load_statistic, measure
 from ..metrics import plot as draw
 from ..metrics.chart import MAX_REPORTS
+from ..outputs import check_output
+
+SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 
 
 def main(
@@ -22,7 +26,7 @@ def main(
     The score is this project's own and cannot be compared with the paper's figures.
 
     Args:
-        videos: video files, of any size, length and frame rate.
+        videos: video files of any size, length and frame rate, folders of them, or patterns.
         json: print a list with one object a video, holding the raw series too.
         plot: also draw the statistics over time to this PNG file.
         learned: statistics to add to saturation and sharpness. Each downloads a model.
@@ -31,6 +35,7 @@ def main(
     """
     if not videos:
         raise ValueError("name at least one video: hiar drift VIDEO...")
+    videos = tuple(file for path in videos for file in _files(path))
     if plot:
         _check_plot(plot, len(videos), overwrite)
     extra = []
@@ -60,11 +65,19 @@ def main(
         raise ValueError("\n".join(errors))
 
 
+def _files(path: Path) -> list[Path]:
+    """Windows shells leave a pattern as it is. What matches nothing fails later, by its name."""
+    if path.is_dir():
+        found = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES]
+    else:
+        found = [] if path.exists() else list(map(Path, glob(str(path))))  # noqa: PTH207
+    return sorted(found) or [path]
+
+
 def _check_plot(plot: Path, videos: int, overwrite: bool) -> None:
     """Before measuring, which can take minutes."""
     if plot.suffix.lower() != ".png":
         raise ValueError(f"{plot}: the plot's name must end in .png")
-    if plot.exists() and not overwrite:
-        raise ValueError(f"{plot} exists; choose another name or add --overwrite")
+    check_output(plot, overwrite)
     if videos > MAX_REPORTS:
         raise ValueError(f"a plot takes at most {MAX_REPORTS} videos; got {videos}")

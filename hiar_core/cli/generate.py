@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from tyro.conf import DisallowNone, OmitArgPrefixes, Positional, UseAppendAction, arg
 
 from ..config import Context, Order, PrefixContext, Update
+from ..outputs import DEFAULT_CRF
 
 DEFAULT_SECONDS = 20
 Precision = Literal["bfloat16", "float16", "float32"]
@@ -63,6 +64,11 @@ class Direction:
     """CausVid's long-video mode: restart every window from this many latent frames (3)."""
     negative: str | None = None
     """The negative prompt of a model with guidance."""
+
+    @property
+    def inputs(self) -> dict[str, Path]:
+        named = {"image": self.image, "continue": self.continue_from, "source": self.source}
+        return {name: path for name, path in named.items() if path}
 
 
 @dataclass(frozen=True)
@@ -139,7 +145,7 @@ class Options:
     """An .mp4 file, or a folder. By default a new file here, named after the prompt."""
     overwrite: bool = False
     """Replace a video that already exists."""
-    crf: int = 17
+    crf: int = DEFAULT_CRF
     """H.264 quality, from 1 (best) to 51 (smallest)."""
     models: Models = field(default_factory=Models)
     direction: Direction = field(default_factory=Direction)
@@ -162,7 +168,9 @@ class Options:
             if all(pair.values()):
                 raise ValueError(f"give {' or '.join(pair)}, not both")
         if not (self.prompt.strip() or self.prompts or direction.timeline):
-            raise ValueError('give a prompt, as in: hiar generate "a red ball" --model demo')
+            raise ValueError(
+                'give a prompt before the options, as in: hiar generate "a red ball" --model demo'
+            )
         if self.vbench and not self.prompts:
             raise ValueError("--vbench needs a list of prompts: give --prompts")
         if direction.denoise is not None and not direction.source:

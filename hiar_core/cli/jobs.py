@@ -1,12 +1,14 @@
 """The videos that a command asks for: their prompts, seeds and file names."""
 
 import itertools
+import os
 import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..geometry import frames_in, parse_size
+from ..outputs import check_crf, check_output
 from ..prompt_files import Event, parse_timeline, read_prompts, read_text
 from .generate import Options
 
@@ -35,8 +37,9 @@ def plan_jobs(options: Options) -> list[Job]:
         parse_size(options.size)
     if options.seconds is not None:
         frames_in(options.seconds)
-    direction, output = options.direction, options.output
-    inputs = [path for path in (direction.image, direction.continue_from, direction.source) if path]
+    check_crf(options.crf)
+    direction, output = options.direction, options.output and options.output.expanduser()
+    inputs = direction.inputs.values()
     for path in inputs:
         if not path.is_file():
             raise FileNotFoundError(f"there is no file {path}")
@@ -49,11 +52,15 @@ def plan_jobs(options: Options) -> list[Job]:
         prompts = read_prompts(options.prompts)
         names = _vbench_names(prompts) if options.vbench else _numbered_names(prompts)
         folder = _writable(output or Path("output"))
+        for _, name in names:  # whether one that exists may be replaced depends on its settings
+            check_output(folder / name, True, inputs)
         return [
             Job(prompt, events, options.seed + i, folder / name)
             for i, (prompt, name) in enumerate(names)
         ]
     prompt = options.prompt.strip()
+    if prompt.lower().endswith(".txt") and os.path.isfile(prompt):  # noqa: PTH113  (never raises)
+        raise ValueError(f"{prompt} is a file: for a video from each line, put --prompts before it")
     if not prompt and events[0].seconds:
         raise ValueError(f"give a prompt, or start {direction.timeline} with a line at 0:00")
     if output is None or output.is_dir() or not output.suffix:
@@ -63,10 +70,7 @@ def plan_jobs(options: Options) -> list[Job]:
     if output.suffix.lower() != ".mp4":
         raise ValueError(f"videos are written as MP4: name the output {output.with_suffix('.mp4')}")
     _writable(output.parent)
-    if output.exists() and any(output.samefile(path) for path in inputs):
-        raise ValueError(f"{output} is also an input: choose another name for the output")
-    if output.exists() and not options.overwrite:
-        raise FileExistsError(f"{output} exists: choose another name, or add --overwrite")
+    check_output(output, options.overwrite, inputs)
     return [Job(prompt, events, options.seed, output)]
 
 

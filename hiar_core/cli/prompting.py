@@ -34,9 +34,9 @@ def encode_prompts(
         words = list(dict.fromkeys(words if negative is None else [*words, negative]))
         encoded = dict(zip(words, encoder(words).split(1), strict=True))
         for job, script in scripts:
-            timeline = Timeline(encoded[script.pop(0)])
+            timeline = Timeline(encoded[script.pop(0)], start=delay)
             for seconds, text in script.items():
-                timeline.at(delay + seconds, encoded[text], refresh=direction.refresh)
+                timeline.at(seconds, encoded[text], refresh=direction.refresh)
             yield job, timeline, None if negative is None else encoded[negative]
 
 
@@ -51,8 +51,9 @@ def follow_keyboard(recipe: Recipe, job: Job, timeline: Timeline) -> None:
 
     def listen() -> None:
         # Not sys.stdin itself: a thread that waits in it holds a lock that exiting needs.
-        with open(sys.stdin.fileno(), encoding=sys.stdin.encoding, closefd=False) as keyboard:
-            for typed in keyboard:
+        stdin = sys.stdin
+        with open(stdin.fileno(), encoding=stdin.encoding, errors="replace", closefd=False) as keys:
+            for typed in keys:
                 try:
                     if line := typed.strip():
                         text = encoder([_wording(recipe, job, line)])

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import asdict, dataclass, replace
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from ..config import SamplerConfig
 from ..devices import default_dtype
 from ..fp8 import why_no_fp8
 from ..geometry import FPS, frames_in, parse_size
-from ..video import own_size, read_frames
+from ..video import count_frames, own_size, read_frames, read_image
 from .generate import DEFAULT_SECONDS, Options
 from .jobs import Job
 
 log = logging.getLogger(__name__)
 
 DEFAULT_DENOISE = 0.5
+PIECES, PIECE_BYTES = 256, 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,15 +38,12 @@ class Recipe:
     text_encoder: str
     attention: str
     fp8: bool
+    fingerprint: str
+    """Of the weights and the inputs, whose names say little: every training run's is the same."""
 
     def record(self, job: Job) -> dict[str, Any]:
         """What the MP4 says of how it was made. Files go by name: a path could name the user."""
         direction, models = self.options.direction, self.options.models
-        inputs = {
-            "image": direction.image,
-            "continue": direction.continue_from,
-            "source": direction.source,
-        }
         return {
             "prompt": job.prompt,
             "negative": direction.negative,
@@ -65,16 +64,26 @@ class Recipe:
             "attention": self.attention,
             "fp8": self.fp8,
             "crf": self.options.crf,
-        } | {name: path.name for name, path in inputs.items() if path}
+            "fingerprint": self.fingerprint,
+        } | {name: path.name for name, path in direction.inputs.items()}
 
 
-def count_frames(path: Path) -> int:
-    """At our frame rate, whatever the file's own."""
-    return sum(1 for _ in read_frames(path, (2, 2)))
+def _fingerprint(files: list[Path]) -> str:
+    """Of a small file's every byte, and of pieces from all over a large one."""
+    digest = blake2b(digest_size=8)
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(PIECE_BYTES, size // PIECES)):
+                file.seek(start)
+                digest.update(file.read(PIECE_BYTES))
+    return digest.hexdigest()
 
 
 def settle(options: Options, devices: list[torch.device]) -> Recipe:
     models, direction, speed = options.models, options.direction, options.speed
+    for name, path in direction.inputs.items():  # so that a bad one need not wait for a download
+        read_image(path, (2, 2)) if name == "image" else next(read_frames(path, (2, 2)))
     checkpoint = read_checkpoint(models.model, models.preset, models.loras)
     changes = {name: value for name, value in asdict(options.sampling).items() if value is not None}
     config = replace(checkpoint.sampler_settings(), **changes)
@@ -112,6 +121,8 @@ def settle(options: Options, devices: list[torch.device]) -> Recipe:
         log.info("The fast mode goes without FP8. %s.", no_fp8)
     vae = models.vae or card.vae
     lossy_decoder = speed.fast and card.vae == "wan" and not direction.overlap
+    if lossy_decoder:
+        log.info("The fast mode decodes with %s, which --fast-vae changes.", models.fast_vae)
     return Recipe(
         options=options,
         checkpoint=checkpoint,
@@ -124,6 +135,7 @@ def settle(options: Options, devices: list[torch.device]) -> Recipe:
         text_encoder=models.text_encoder or card.text_encoder,
         attention="8bit" if speed.fast and speed.attention == "auto" else speed.attention,
         fp8=speed.fp8 or (speed.fast and not no_fp8),
+        fingerprint=_fingerprint([*checkpoint.files, *direction.inputs.values()]),
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from .. import render
 from ..checkpoints import load_model
@@ -23,7 +24,7 @@ from ..memory import parameter_count
 from ..parts import load_codec, load_text_encoder, memory_to_load
 from ..sampler import stream
 from ..timeline import Timeline
-from ..video import VideoWriter, read_frames, read_image, read_settings
+from ..video import VideoWriter, count_frames, read_frames, read_image, read_settings
 from ..wan.attention import choose_kernel
 from ..wan.transformer import WanTransformer, empty_model
 from ..workload import Workload
@@ -32,7 +33,7 @@ from .crew import Crew, assemble
 from .generate import Options
 from .jobs import Job
 from .prompting import encode_prompts, follow_keyboard
-from .recipe import Recipe, count_frames, settle
+from .recipe import Recipe, settle
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +85,8 @@ class Studio:
         self.placement = crew.place(work, weights, order, speed.offload)
         log.info("%s", self.placement)
         self.decode_device = crew.decode_device(self.placement)
+        if self.decode_device and len(crew.devices) > 1:
+            log.info("%s decodes", self.decode_device)
         pays = speed.compile is None and compiling_pays(work, crew.devices[0], videos)
         self.compile = bool(speed.compile or pays)
 
@@ -101,9 +104,13 @@ class Studio:
             return False
         if job.path.stat().st_size < HEADER_BYTES:  # killed before its first frame
             return False
-        if read_settings(job.path) != json.loads(json.dumps(self.recipe.record(job))):
+        found = read_settings(job.path) or {}
+        wanted = json.loads(json.dumps(self.recipe.record(job)))
+        if changed := [key for key in wanted | found if found.get(key) != wanted.get(key)]:
+            what = f"settings ({', '.join(changed[:4])})"
+            what = "weights or input files" if changed == ["fingerprint"] else what
             raise FileExistsError(
-                f"{job.path} was made with other settings: choose another folder, or --overwrite"
+                f"{job.path} was made with other {what}: choose another folder, or --overwrite"
             )
         return count_frames(job.path) == self._continued + (self.recipe.frames or 0)
 
@@ -111,9 +118,9 @@ class Studio:
         if not (jobs := self._unfinished(jobs)):
             return
         recipe, speed = self.recipe, self.options.speed
+        encoder = load_text_encoder(recipe.text_encoder, self.crew.devices[0])
         prefix, source = self._given()
         skip = video_frames(prefix.shape[2]) if prefix is not None and self._continued else 0
-        encoder = load_text_encoder(recipe.text_encoder, self.crew.devices[0])
         for job, timeline, negative in encode_prompts(encoder, recipe, jobs, skip / FPS):
             arguments: dict[str, Any] = {
                 "config": recipe.config,
@@ -137,7 +144,11 @@ class Studio:
     def _write(self, job: Job, timeline: Timeline, skip: int, arguments: dict[str, Any]) -> None:
         recipe, direction = self.recipe, self.options.direction
         models, decoder = self._models, self._decoder
-        with self._writer(job) as writer, closing(Bar(job.path.name)) as bar:
+        with (
+            self._writer(job) as writer,
+            closing(Bar(job.path.name)) as bar,
+            logging_redirect_tqdm(),
+        ):
             pieces = render.stream_frames(
                 models,
                 timeline,
@@ -211,7 +222,8 @@ class Studio:
         if direction.image:
             prefix = render.encode_frames(codec, [read_image(direction.image, recipe.size)])
         if direction.continue_from:
-            frames = read_frames(direction.continue_from, recipe.size)
+            first = self._continued - video_frames(recipe.config.window_frames)
+            frames = read_frames(direction.continue_from, recipe.size, first=first)
             prefix = render.encode_ending(codec, frames, recipe.config)
         if direction.source:
             wanted = islice(read_frames(direction.source, recipe.size), recipe.frames)

@@ -12,7 +12,7 @@ from ..checkpoints.checkpoint import read_checkpoint
 from ..checkpoints.hub import SOURCES, is_cached, locate
 from ..checkpoints.layouts import kind_of, transformer_path
 from ..checkpoints.lora import lora_card
-from ..checkpoints.presets import APACHE, CARDS
+from ..checkpoints.presets import APACHE, CARDS, preset_card
 from ..checkpoints.quantisation import dequantised
 from ..checkpoints.reading import Contents, model_files, naming, read_contents
 from ..config import SamplerConfig
@@ -24,6 +24,8 @@ UMT5_EMBEDDING = (256384, 4096)
 
 def summarise(name_or_path: str, preset: str | None = None) -> dict[str, str]:
     """Nothing is downloaded, and no weights are read."""
+    if preset is not None:
+        preset_card(preset)
     source = SOURCES.get(name_or_path)
     if source and (source.beside or not is_cached(source)):
         card = CARDS.get(name_or_path)

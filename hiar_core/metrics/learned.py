@@ -13,8 +13,7 @@ Learned = Literal["musiq", "clip_iqa", "dinov2", "lpips"]
 DINOV2 = "facebook/dinov2-small"
 STRIDE = 4
 _INSTALL = {
-    "pyiqa": 'pip install -e ".[iqa]" (its licence allows non-commercial use only)',
-    "lpips": 'pip install -e ".[lpips]"',
+    "pyiqa": "pip install pyiqa (its licence allows non-commercial use only)",
 }
 
 

@@ -18,7 +18,7 @@ COMMANDS = {
     "distill": "Distribution matching with a critic: HiAR, Self-Forcing or CausVid.",
     "finetune": "Flow matching on your videos, bidirectional or causal.",
 }
-EXTRA = ("pydantic", "tensorboard", "yaml")
+EXTRA = {"pydantic": "pydantic", "tensorboard": "tensorboard", "yaml": "pyyaml"}
 
 
 def parse(command: str, arguments: Sequence[str]) -> Any:
@@ -46,8 +46,8 @@ def parse(command: str, arguments: Sequence[str]) -> Any:
 
 
 def run(command: str, arguments: Sequence[str]) -> None:
-    if missing := [package for package in EXTRA if find_spec(package) is None]:
-        raise ValueError(f'training needs {", ".join(missing)}: pip install -e ".[train]"')
+    if missing := [package for module, package in EXTRA.items() if find_spec(module) is None]:
+        raise ValueError(f"training needs its extra packages: pip install {' '.join(missing)}")
     from torch import OutOfMemoryError
 
     from .cluster import joined

@@ -76,7 +76,7 @@ def _add_adapters(model: WanTransformer, config: TrainConfig) -> None:
     try:
         from peft import LoraConfig, inject_adapter_in_model
     except ImportError:
-        raise ValueError('lora_rank needs peft: pip install -e ".[train]"') from None
+        raise ValueError("lora_rank needs peft: pip install peft") from None
 
     alpha: Any = config.lora_alpha or config.lora_rank
     adapters = LoraConfig(r=config.lora_rank, lora_alpha=alpha, target_modules=ADAPTED)

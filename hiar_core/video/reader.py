@@ -51,9 +51,10 @@ def opened(source: Source) -> Iterator[InputContainer]:
 
 
 def read_frames(
-    source: Source, size: Size | None = None, fps: float | None = FPS
+    source: Source, size: Size | None = None, fps: float | None = FPS, first: int = 0
 ) -> Generator[Tensor, None, None]:
-    """uint8 RGB frames [H, W, 3]: upright, with square pixels, and fitted to `size`.
+    """uint8 RGB frames [H, W, 3] from number `first` on: upright, with square pixels, and fitted
+    to `size`.
 
     They come at `fps` a second whatever the file's own rate is; None gives each stored frame once.
     """
@@ -61,26 +62,41 @@ def read_frames(
         raise ValueError(f"fps must be above 0; got {fps}")
     with opened(source) as container:
         stream = container.streams.video[0]
-        stream.codec_context.thread_type = "AUTO"
-        aspect = float(stream.sample_aspect_ratio or 1)
-        to_rgb, given = Colours(stream), 0
-        for frame, end in _timed(container, stream):
-            if fps is None:
-                due = given + 1
-            elif end > MAX_SECONDS:
-                raise ValueError(f"{_name(source)} is longer than the limit of {MAX_SECONDS} s")
-            else:  # after the first, each is the one on screen in the middle of its interval
-                due = max(1, math.floor(end * fps + 0.5))
-            if due > given:
+        aspect, to_rgb = float(stream.sample_aspect_ratio or 1), Colours(stream)
+        for frame, numbers in _numbered(source, container, fps):
+            if (count := numbers.stop - max(first, numbers.start)) > 0:
                 pixels, aspect_shown = _upright(to_rgb(frame), frame, aspect)
                 size = size or (round(pixels.shape[1] * aspect_shown), pixels.shape[0])
                 pixels = fit(pixels[None], size, aspect_shown)[0]
-                for _ in range(due - given - 1):
+                for _ in range(count - 1):
                     yield pixels.clone()
                 yield pixels
-                given = due
-        if not given:
-            raise ValueError(f"{_name(source)} holds no frames; check that a player shows it")
+
+
+def count_frames(source: Source) -> int:
+    """How many `read_frames` gives, without the cost of converting them."""
+    with opened(source) as container:
+        return sum(len(numbers) for _, numbers in _numbered(source, container, FPS))
+
+
+def _numbered(
+    source: Source, container: InputContainer, fps: float | None
+) -> Iterator[tuple[VideoFrame, range]]:
+    """Each stored frame that is shown at `fps`, and the numbers of the frames that show it."""
+    stream, given = container.streams.video[0], 0
+    stream.codec_context.thread_type = "AUTO"
+    for frame, end in _timed(container, stream):
+        if fps is None:
+            due = given + 1
+        elif end > MAX_SECONDS:
+            raise ValueError(f"{_name(source)} is longer than the limit of {MAX_SECONDS} s")
+        else:  # after the first, each is the one on screen in the middle of its interval
+            due = max(1, math.floor(end * fps + 0.5))
+        if due > given:
+            yield frame, range(given, due)
+            given = due
+    if not given:
+        raise ValueError(f"{_name(source)} holds no frames; check that a player shows it")
 
 
 def _timed(container: InputContainer, stream: VideoStream) -> Iterator[tuple[VideoFrame, float]]:

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from ..geometry import FPS, MAX_SIDE
+from ..outputs import DEFAULT_CRF, check_crf
 from .settings import settings_tag
 from .sink import Sink
 
-DEFAULT_CRF = 17
-MAX_CRF = 51
 CHUNK_FRAMES = 12
 PENDING_CHUNKS = 2  # enough to overlap encoding with the next block; a kill loses at most these
 
@@ -52,9 +51,7 @@ class VideoWriter:
                 f"H.264 needs an even width and height of 2 to {MAX_SIDE} pixels; "
                 f"got {width}x{height}"
             )
-        # At 0, x264 switches to a lossless profile that browsers and phones don't play.
-        if not 1 <= crf <= MAX_CRF:
-            raise ValueError(f"crf must be 1 (best) to {MAX_CRF} (smallest); got {crf}")
+        check_crf(crf)
         metadata = (tags or {}) | ({} if settings is None else settings_tag(settings))
         self.path, self.width, self.height = Path(path), width, height
         self.frames = 0

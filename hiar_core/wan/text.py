@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.hub import locate
-from ..checkpoints.reading import dequantised, naming, read_tensors
+from ..checkpoints.quantisation import dequantised
+from ..checkpoints.reading import naming, read_tensors
 from ..devices import default_dtype
 
 log = logging.getLogger(__name__)

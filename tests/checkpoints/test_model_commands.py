@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,16 @@ def test_convert_overwrites_only_when_asked_and_never_its_source(hiar):
     assert (status, Path("hiar.safetensors").read_text()) == (1, "mine")
     assert "--overwrite" in text
     assert hiar("convert", "hiar.pt", "--overwrite")[0] == 0
-    assert "being converted" in hiar("convert", "hiar.safetensors", "--overwrite")[1]
+    assert "also an input" in hiar("convert", "hiar.safetensors", "--overwrite")[1]
+
+
+@pytest.mark.parametrize("given", ["lora.safetensors", "hiar.pt --lora lora.safetensors"])
+@pytest.mark.parametrize("more", ["", "--overwrite"])
+def test_convert_never_replaces_a_lora_with_its_merge(hiar, given, more):
+    save_lora("lora.safetensors", FACTORS, 2, replace(PRESETS["hiar"], base="hiar.pt"))
+    before = Path("lora.safetensors").read_bytes()
+    assert "also an input" in hiar("convert", *f"{given} -o lora.safetensors {more}".split())[1]
+    assert Path("lora.safetensors").read_bytes() == before
 
 
 def test_convert_refuses_to_round_a_weight_to_infinity(hiar):

@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 from seeded_models import small_model
 from seeded_parts import umt5_file, vae_file
@@ -25,6 +23,3 @@ def files(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    handler = signal.getsignal(signal.SIGTERM)
-    yield
-    signal.signal(signal.SIGTERM, handler)

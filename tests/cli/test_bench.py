@@ -2,9 +2,14 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from hiar_core.bench import subjects
 from hiar_core.cli import main
+from hiar_core.devices import default_dtype
+from hiar_core.wan.attention import present_kernels
+
+CPU = torch.device("cpu")
 
 
 def test_the_table_and_the_json_cover_the_exact_and_the_fast_mode(capsys, monkeypatch):
@@ -13,7 +18,8 @@ def test_the_table_and_the_json_cover_the_exact_and_the_fast_mode(capsys, monkey
     options = ["--devices", "cpu", "--size", "16x16", "--layers", "1", "--no-compile"]
     assert main(["bench", *options, "-o", "bench.json"]) == 0
     table, rows = capsys.readouterr().out, json.loads(Path("bench.json").read_text())["variants"]
-    assert [row["variant"] for row in rows] == ["eager", "unfused", "fast mode (lossy)"]
+    slower = [f"attention {k.name}" for k in present_kernels(CPU, default_dtype(CPU))[1:]]
+    assert [row["variant"] for row in rows] == ["eager", "unfused", *slower, "fast mode (lossy)"]
     for row in rows:
         assert row["variant"] in table
         assert row["fps"] == pytest.approx(12_000 / (8 * row["pass_ms"] + row["decode_ms"]))

@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from seeded_models import seeded_model
+from seeded_models import seeded_model, small_model
 from seeded_parts import tiny_file, umt5_file
 
 from hiar_core import flow, placement
+from hiar_core.checkpoints import read_checkpoint, save_model
 from hiar_core.cli import main
 from hiar_core.cli.jobs import slug
 from hiar_core.video import VideoWriter, read_frames, read_settings
@@ -93,7 +94,51 @@ def test_each_prompt_of_a_list_gets_its_video_and_a_rerun_makes_only_the_unfinis
     ]
     assert torch.equal(frames(made[1]), whole)
     assert generate(*arguments, "--seed", 9) == 1
-    assert "other settings" in capsys.readouterr().err
+    assert "other settings (seed)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("changed", ["--model", "--image"])
+def test_a_rerun_tells_files_of_one_name_apart_by_their_content(generate, files, capsys, changed):
+    Path("list.txt").write_text("a fox")
+    own = read_checkpoint(files[1])
+
+    def rerun(seed):
+        weights = small_model(seed * (changed == "--model"), text_dim=32, text_len=512).state_dict()
+        if not Path("m.safetensors").exists() or (seed and changed == "--model"):
+            save_model("m.safetensors", weights, own.architecture, own.card, overwrite=True)
+        Image.new("RGB", (9, 9), (seed * (changed == "--image"), 0, 0)).save("a.png")
+        inputs = ["--model", "m.safetensors", "--image", "a.png"]
+        return generate("--prompts", "list.txt", "--seconds", 0.5, *inputs)
+
+    assert [rerun(0), rerun(0), rerun(1)] == [0, 0, 1]
+    assert "other weights or input files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("use", ["--continue", "--source"])
+def test_a_list_never_overwrites_its_input(generate, capsys, use):
+    Path("list.txt").write_text("a fox")
+    assert generate("--prompts", "list.txt", "--seconds", 1) == 0
+    (made,) = Path("output").iterdir()
+    before = made.read_bytes()
+    assert generate("--prompts", "list.txt", use, made, "--overwrite") == 1
+    assert "also an input" in capsys.readouterr().err
+    assert made.read_bytes() == before
+
+
+@pytest.mark.parametrize("mistake", ["--crf 99", "--image a.txt", "--continue a.txt", ""])
+def test_a_cheap_mistake_is_found_before_a_model_is_fetched(monkeypatch, capsys, mistake):
+    monkeypatch.setattr("hiar_core.cli.recipe.read_checkpoint", None)
+    Path("a.txt").write_text("a fox")
+    assert main(["generate", "a fox" if mistake else "a.txt", *mistake.split()]) == 1
+    assert (mistake or "--prompts").split()[-1] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("how", ["--continue a.mp4", "--overlap 3 --context clean"])
+def test_an_unused_event_is_reported_at_the_time_that_was_written(generate, caplog, how):
+    Path("story.txt").write_text("0:03 waves")
+    assert generate("a fox", "--seconds", 1, "-o", "a.mp4") == 0
+    assert generate("a fox", "--seconds", 1, "--timeline", "story.txt", *how.split()) == 0
+    assert caplog.text.count("at 3 s is never used") == 1
 
 
 def test_vbench_names_are_the_whole_prompt_and_an_index(generate, capsys):

@@ -72,7 +72,7 @@ def test_an_endless_run_takes_typed_prompts_and_ctrl_c_keeps_its_video(files):
     options = ["--endless", "--interactive", "-o", "a.mp4", "--devices", "cpu", "cpu"]
     with started("-m", "hiar_core", "generate", "a fox", *files, *options) as process:
         wait_until(has_frames, process)
-        process.stdin.write(b"waves break\n")
+        process.stdin.write(b"caf\xe9\nwaves break\n")
         process.stdin.flush()
         wait_until(lambda: "s: waves break" in Path("log").read_text(), process)
         process.send_signal(signal.SIGINT)

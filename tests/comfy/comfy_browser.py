@@ -46,7 +46,7 @@ class Frontend:
         return self
 
     def load(self, path):
-        """Through the file dialog, as a user opens one. A second copy gets a number and a new id."""
+        """Through the file dialog, as a user opens one. A second copy may get a new id."""
         self.page.set_input_files("#comfy-file-input", path)
         self.page.wait_for_function(
             "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)",

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hiar_core.video import fit, read_frames, read_image
+from hiar_core.video import count_frames, fit, read_frames, read_image
 
 CORNER = np.zeros((32, 48, 3), np.uint8)
 CORNER[:16, :16] = 255
@@ -49,6 +49,7 @@ def test_a_second_at_any_rate_gives_sixteen_frames_on_time(tmp_path, rate):
     assert all(abs(n + 0.5 - (i + 0.5) * rate / 16) <= 0.5 for i, n in enumerate(shown) if i)
     assert numbers(read_frames(io.BytesIO(path.read_bytes()), fps=None)) == list(range(rate))
     assert next(read_frames(path)).shape == (17, 23, 3)
+    assert (count_frames(path), numbers(read_frames(path, first=5))) == (16, shown[5:])
 
 
 def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):

@@ -66,3 +66,11 @@ def test_a_bad_file_does_not_cost_the_rest_of_the_batch(moving, tmp_path, capsys
     assert "gone.mp4" in bad["error"]
     assert bad["error"] in output.err
     assert good["moving"]
+
+
+@pytest.mark.parametrize("pattern", ["", "*.mp4"])
+def test_a_folder_or_a_pattern_stands_for_its_videos(moving, tmp_path, capsys, pattern):
+    other = write(tmp_path / "a [1].mp4", world.clip(2, 33)[1])
+    (tmp_path / "notes.txt").touch()
+    assert main(["drift", str(tmp_path / pattern), "--json"]) == 0
+    assert [row["video"] for row in json.loads(capsys.readouterr().out)] == [other, moving]
