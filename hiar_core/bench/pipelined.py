@@ -35,7 +35,8 @@ def record(
             spans.append(Span(cell.block, cell.step, cell.slot, cell.began, time.perf_counter()))
 
     text = seeded_text(model.architecture)
-    blocks = stream(model, text, shape=work.shape, placement=placement, on_step=on_step, **options)
+    options |= {"config": work.config, "placement": placement, "on_step": on_step}
+    blocks = stream(model, text, shape=work.shape, **options)
     start = time.perf_counter()
     for _ in blocks:
         pass
