@@ -9,7 +9,7 @@ MAX_BYTES = 256 * 2**20
 _EVENT = re.compile(
     r"""\[?
     (?: (?P<clock>(?:\d+[:：]){1,2}[0-5]\d(?:[.,]\d+)?) | (?P<seconds>\d+(?:[.,]\d+)?)\s?s )
-    (?: \]\s* | \s*：\s* | \s*[:–—]\s+ | \s+-\s+ | \s+ )
+    (?: \]\s* | \s*[:：–—]\s+ | \s*：(?!\d) | \s+-\s+ | \s+ )
     (?P<text>(?!(?:[-–—]\s*)?\d+[:：]\d\d)\S.*)  # and no span of times""",
     re.VERBOSE,
 )

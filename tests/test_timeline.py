@@ -112,6 +112,12 @@ def test_a_full_width_colon_needs_no_space_after_it():
     assert parse_timeline("0:03：蓝色的球") == [(3, "蓝色的球")]
 
 
+@pytest.mark.parametrize("line", ["0：01：30蓝球", "0：01：30", "0：01：75 late"])
+def test_the_end_of_a_time_is_never_taken_for_the_start_of_its_prompt(line):
+    with pytest.raises(ValueError, match="line 1"):
+        parse_timeline(line)
+
+
 def test_times_count_from_the_start_that_is_given():
     first, second = torch.zeros(1), torch.ones(1)
     timeline = Timeline(first, start=33 / 16).at(0, second).at(9, second)
