@@ -59,9 +59,10 @@ def frames_of(video: Input.Video, size: Size | None = None) -> Generator[Tensor,
     """uint8 [H, W, 3] at 16 a second, one at a time, inside any trim that the VIDEO has."""
     from_file = isinstance(video, InputImpl.VideoFromFile)  # others apply their trim themselves
     start, duration = video.get_active_trim_window() if from_file else (0, 0)
-    stop = round((start + duration) * FPS) if duration else None
-    with closing(read_frames(video.get_stream_source(), size)) as frames:
-        for frame in itertools.islice(frames, round(start * FPS), stop):
+    first = round(start * FPS)
+    count = round((start + duration) * FPS) - first if duration else None
+    with closing(read_frames(video.get_stream_source(), size, first=first)) as frames:
+        for frame in itertools.islice(frames, count):
             model_management.throw_exception_if_processing_interrupted()
             yield frame
 

@@ -41,11 +41,12 @@ def main(
     import torch
 
     from ..checkpoints import read_checkpoint, save_model
+    from ..checkpoints.hub import locate
     from ..devices import readable_size
 
     checkpoint = read_checkpoint(model, preset, loras)
     # A LoRA at strength 0 is not among the checkpoint's files.
-    check_output(output, overwrite, [*checkpoint.files, *filter(Path.exists, map(Path, lora))])
+    check_output(output, overwrite, [*checkpoint.files, *map(locate, lora)])
     print(checkpoint.describe())
     tensors = dict(checkpoint.weights(dtype=getattr(torch, dtype))) if dtype else checkpoint.tensors
     if dtype == "float16" and any(tensor.isinf().any() for tensor in tensors.values()):

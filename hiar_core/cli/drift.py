@@ -9,8 +9,6 @@ from ..metrics import plot as draw
 from ..metrics.chart import MAX_REPORTS
 from ..outputs import check_output
 
-SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
-
 
 def main(
     videos: tuple[Path, ...],
@@ -67,8 +65,10 @@ def main(
 
 def _files(path: Path) -> list[Path]:
     """Windows shells leave a pattern as it is. What matches nothing fails later, by its name."""
+    from ..video.reader import VIDEO_SUFFIXES
+
     if path.is_dir():
-        found = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES]
+        found = [file for file in path.iterdir() if file.suffix.lower() in VIDEO_SUFFIXES]
     else:
         found = [] if path.exists() else list(map(Path, glob(str(path))))  # noqa: PTH207
     return sorted(found) or [path]

@@ -83,7 +83,10 @@ def _fingerprint(files: list[Path]) -> str:
 def settle(options: Options, devices: list[torch.device]) -> Recipe:
     models, direction, speed = options.models, options.direction, options.speed
     for name, path in direction.inputs.items():  # so that a bad one need not wait for a download
-        read_image(path, (2, 2)) if name == "image" else next(read_frames(path, (2, 2)))
+        if name == "image":
+            read_image(path, (2, 2))
+        else:
+            next(read_frames(path, (2, 2)))
     checkpoint = read_checkpoint(models.model, models.preset, models.loras)
     changes = {name: value for name, value in asdict(options.sampling).items() if value is not None}
     config = replace(checkpoint.sampler_settings(), **changes)

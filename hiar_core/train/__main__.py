@@ -9,6 +9,7 @@ from typing import Any
 import tyro
 
 from ..cli import run_command
+from ..geometry import parse_size
 
 PROGRAM = "python -m hiar_core.train"
 COMMANDS = {
@@ -33,7 +34,8 @@ def parse(command: str, arguments: Sequence[str]) -> Any:
         raise ValueError(f"{command} needs a YAML file or one of {', '.join(bundled_names())}")
     words: list[str] = []
     for word in arguments:  # 832x480, as `hiar generate` takes it, or 832 480
-        words += word.lower().split("x") if words[-1:] == ["--size"] else [word]
+        joined = words[-1:] == ["--size"] and not word.isdecimal()
+        words += map(str, parse_size(word)) if joined else [word]
     config = tyro.cli(
         CONFIGS[command],
         default=default,

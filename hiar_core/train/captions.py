@@ -5,8 +5,8 @@ import io
 from pathlib import Path
 
 from ..prompt_files import read_text
+from ..video.reader import VIDEO_SUFFIXES
 
-VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 TABLE = "metadata.csv"
 FILE_COLUMNS = ("file", "file_name", "video", "path")
 CAPTION_COLUMNS = ("caption", "prompt", "text")

@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..geometry import FPS, video_frames
-from ..video import fit, read_frames
+from ..video import count_frames, fit, read_frames
 from .captions import captioned_videos, refuse
 from .config import JobConfig
 from .data import GENERATED, imported
@@ -49,7 +49,7 @@ class Footage:
         return {"count": min(sum(clips), self._limit or sum(clips)), "clips": clips}
 
     def _clips_in(self, path: Path) -> int:
-        frames = sum(1 for _ in read_frames(path, (16, 16)))
+        frames = count_frames(path)
         if frames < self._frames:
             raise ValueError(
                 f"{path} lasts {frames / FPS:.2f} s, and a clip needs "
@@ -66,7 +66,7 @@ class Footage:
         first = 0
         for (path, caption), count in zip(self.captions.items(), clips, strict=True):
             wanted = range(count)[max(numbers.start - first, 0) : max(numbers.stop - first, 0)]
-            frames = islice(read_frames(path, self._size), wanted.start * self._frames, None)
+            frames = read_frames(path, self._size, first=wanted.start * self._frames)
             for _ in wanted:
                 yield caption, torch.stack(list(islice(frames, self._frames)))
             first += count

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 Source = str | Path | BinaryIO
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 
 
 def _name(source: Source) -> str:
