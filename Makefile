@@ -14,6 +14,7 @@ test: lint
 lint: .venv/installed-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
+	"$(BIN)/lint-imports" --no-cache
 	rm -rf .venv/pack && mkdir .venv/pack && cp -R __init__.py nodes hiar_core .venv/pack
 	cd .venv && "$(BIN)/mypy" --config-file ../pyproject.toml pack
 

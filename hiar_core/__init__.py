@@ -8,17 +8,35 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .checkpoints import load_model as load_model
+    from .config import SamplerChanges as SamplerChanges
     from .config import SamplerConfig as SamplerConfig
-    from .sampler import sample as sample
-    from .sampler import stream as stream
-    from .timeline import Timeline as Timeline
+    from .job.file_loader import FileLoader as FileLoader
+    from .job.job import Job as Job
+    from .job.observer import Observer as Observer
+    from .job.planner import plan as plan
+    from .job.record import read_request as read_request
+    from .job.request import Event as Event
+    from .job.request import RunOptions as RunOptions
+    from .job.request import VideoRequest as VideoRequest
+    from .runtime.sampler import sample as sample
+    from .runtime.sampler import stream as stream
+    from .sampling.timeline import Timeline as Timeline
 
 _MODULES = {
+    "Event": ".job.request",
+    "FileLoader": ".job.file_loader",
+    "Job": ".job.job",
+    "Observer": ".job.observer",
+    "RunOptions": ".job.request",
+    "SamplerChanges": ".config",
     "SamplerConfig": ".config",
-    "Timeline": ".timeline",
+    "Timeline": ".sampling.timeline",
+    "VideoRequest": ".job.request",
     "load_model": ".checkpoints",
-    "sample": ".sampler",
-    "stream": ".sampler",
+    "plan": ".job.planner",
+    "read_request": ".job.record",
+    "sample": ".runtime.sampler",
+    "stream": ".runtime.sampler",
 }
 __all__ = list(_MODULES)
 

@@ -1,10 +1,11 @@
 """The settings that decide a video's maths. Speed and memory settings are not among them."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Integral
-from typing import TYPE_CHECKING, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar, get_args
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,6 +69,13 @@ class SamplerConfig:
     """Classifier-free guidance against a negative prompt. Distilled models use 1, which is off."""
     bidirectional: bool = False
     """Denoise the whole clip as one block, as teachers do."""
+
+    ALWAYS_STORED: ClassVar = (
+        *("timesteps", "context", "update", "block_frames", "window_frames", "sink_frames"),
+        *("clean_blocks", "clean_timesteps", "context_timestep", "prefix_context", "guidance"),
+        "bidirectional",
+    )
+    """The fields of format version 1. Do not add to these: see `base.stored.as_stored`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "timesteps", tuple(float(t) for t in self.timesteps))
@@ -134,6 +142,7 @@ class SamplerConfig:
         return f"The model was not trained with this {changed}: may flicker." if changed else None
 
     def for_clean_blocks(self) -> "SamplerConfig":
+        """The settings under which the `clean_blocks` are made."""
         timesteps = self.timesteps if self.clean_timesteps is None else self.clean_timesteps
         return replace(self, context="clean", timesteps=timesteps, clean_timesteps=None)
 
@@ -147,3 +156,50 @@ class SamplerConfig:
             if kept == self.steps
             else replace(self, timesteps=self.timesteps[-kept:], clean_timesteps=None)
         )
+
+
+@dataclass(frozen=True)
+class SamplerChanges:
+    """Changes to the model's own settings. Frames are latent frames, four to a second."""
+
+    timesteps: tuple[float, ...] | None = None
+    """The noise level of each step, falling from 1000."""
+    context: Context | None = None
+    """What a step sees of earlier blocks."""
+    context_timestep: float | None = None
+    """With clean context, the level that finished blocks are re-noised to."""
+    update: Update | None = None
+    """How a step reaches the next level."""
+    block_frames: int | None = None
+    """Frames denoised together."""
+    window_frames: int | None = None
+    """Frames that a block attends to."""
+    sink_frames: int | None = None
+    """Frames at the start that never leave the window."""
+    clean_blocks: int | None = None
+    """Blocks at the start that are made under clean context."""
+    prefix_context: PrefixContext | None = None
+    """How an image or a continued video is seen."""
+    guidance: float | None = None
+    """Classifier-free guidance, for many-step models."""
+
+    def applied_to(self, config: SamplerConfig) -> SamplerConfig:
+        changes = {name: value for name, value in vars(self).items() if value is not None}
+        if self.context not in (None, "clean"):  # the other policies set their own levels
+            changes.setdefault("context_timestep", 0)
+        return replace(config, **changes)
+
+
+def parse_timesteps(text: str) -> tuple[float, ...]:
+    """The numbers of a typed list, such as "1000, 937.5" or "1000; 937,5".
+
+    A comma before a space separates. In a list with spaces, one inside a number is a decimal.
+    """
+    words = re.split(r",?\s+|;\s*", text.strip(" ,;[]()\r\n"))
+    try:
+        numbers = words[0].split(",") if len(words) == 1 else words
+        return tuple(float(number.replace(",", ".")) for number in numbers)
+    except ValueError:
+        raise ValueError(
+            f"timesteps must be numbers such as '1000, 937.5, 833.3, 625'; got {text[:60]!r}"
+        ) from None

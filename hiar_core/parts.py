@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .base.codec import DecoderMemory, TextEncoder
+from .base.devices import Device, find_device, weight_bytes
+from .base.geometry import Size
 from .checkpoints.hub import locate
 from .checkpoints.reading import naming, read_tensors
-from .codec import DecoderMemory, TextEncoder
-from .devices import Device, find_device, weight_bytes
-from .geometry import latent_size
-from .wan.text import UMT5
+from .checkpoints.text_encoder import load_umt5
+from .demo_parts.codec import DemoCodec
+from .demo_parts.vocabulary import Vocabulary
 from .wan.tiny_vae import TinyDecoder
 from .wan.vae import WanVAE
 from .wan.vae_weights import ADVICE
@@ -43,7 +45,7 @@ def codec_from_tensors(
     *,
     name: str = "",
 ) -> Any:
-    """As `load_codec`. Only the file's `name` tells apart the tiny decoders that share keys."""
+    """The VAE that these tensors make. Only the file's `name` tells some tiny decoders apart."""
     device = torch.device("meta") if str(device) == "meta" else find_device(device)
     if other := re.search(_LOOKALIKES, name.lower()):
         raise ValueError(f"its name ({other[0]}) shows a VAE for another model's latents; {ADVICE}")
@@ -52,20 +54,21 @@ def codec_from_tensors(
     if "decoder.head.0.gamma" in tensors or "decoder.norm_out.gamma" in tensors:
         return WanVAE.from_tensors(tensors, device, dtype)
     if "coarse.0.weight" in tensors:
-        from .demo.codec import DemoCodec
-
         return DemoCodec.from_tensors(tensors, device, dtype)
     raise ValueError(f"this is not a Wan 2.1 VAE; {ADVICE}")
 
 
-def memory_to_load(decoder: Any, batch: int, size: tuple[int, int]) -> DecoderMemory:
-    """Of one stream at `size` in pixels, with the weights, still to be loaded, counted as state."""
-    state, working = decoder.decoding_memory(batch, *latent_size(*size))
+def memory_to_load(decoder: Any, batch: int, size: Size) -> DecoderMemory:
+    """The memory of one decoding stream, with the weights, still to be loaded, counted as state."""
+    state, working = decoder.decoding_memory(batch, *decoder.latent_format.latent_size(*size))
     return DecoderMemory(state + weight_bytes(decoder), working)
 
 
 def _takes_raw(tensors: Mapping[str, Tensor], name: str) -> bool:
-    """lighttaew2_1 has taew2_1's keys. Without a name, float16 marks the latter, as in ComfyUI."""
+    """Whether a tiny decoder takes latents that are not normalised, as lighttaew2_1 does.
+
+    It has the keys of taew2_1. Without a name, float16 marks the latter, as in ComfyUI.
+    """
     if "taew2" in name.lower():
         return "lighttae" in name.lower()
     if tensors["decoder.22.bias"].dtype != torch.float16:
@@ -79,12 +82,10 @@ def _takes_raw(tensors: Mapping[str, Tensor], name: str) -> bool:
 def load_text_encoder(name_or_path: str | Path, device: Device | None = None) -> TextEncoder:
     """The encoder named "umt5" or "demo", or the umT5 in a file or a folder."""
     if name_or_path == "demo":
-        from .demo.vocabulary import Vocabulary
-
         return Vocabulary()
-    return UMT5(_part(locate(name_or_path), "text_encoder"), find_device(device))
+    return load_umt5(_part(locate(name_or_path), "text_encoder"), find_device(device))
 
 
 def _part(path: Path, folder: str) -> Path:
-    """A diffusers pipeline keeps each part in a folder of its own."""
+    """`path`, or its subfolder for this part if it is a diffusers pipeline."""
     return path / folder if (path / folder).is_dir() else path

@@ -6,29 +6,41 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import memory
-from .codec import DecoderMemory
+from .base.codec import DecoderMemory
+from .base.devices import device_name, free_memory, matmul_rate
 from .config import Order, check_choice
-from .devices import device_name, free_memory, matmul_rate
-from .memory import Plan
-from .workload import Workload
+from .memory.estimate import MemoryPlan, plan_memory
+from .memory.workload import Workload
 
 DECODER_COST = 1.5
 """Decoding's time in stages, for a decoder that takes as much memory as a cache. Time follows
 memory closely enough: beside a 1.3B stage this gives 0.8 for the Wan VAE and 0.1 for TAEHV."""
 OFFLOAD_COST = 1.1
-"""Enough to prefer, of two equal devices, the one that holds its caches itself."""
+"""The relative time of a stage that offloads. Of two equal devices, it favours the roomier."""
 
 
 @dataclass(frozen=True)
-class Share:
+class Resources:
+    """The devices of a pipeline and the memory that a plan may use. See `place`."""
+
+    devices: Sequence[torch.device]
+    weight_bytes: int
+    free: Sequence[int]
+    speeds: Sequence[float] | None = None
+    host_free: int | None = None
+    free_if_streamed: Sequence[int] | None = None
+    """Each device's bytes if the weights are streamed in as they are needed, where they can be."""
+
+
+@dataclass(frozen=True)
+class DeviceAssignment:
     """One device's part of a run."""
 
-    slot: int
+    index: int
     """The device's position in the list that was given."""
     device: torch.device
     stages: list[range]
-    plan: Plan
+    plan: MemoryPlan
 
     @property
     def steps(self) -> range:
@@ -42,12 +54,15 @@ class Share:
 
 @dataclass(frozen=True)
 class Placement:
-    shares: list[Share]
-    """In the order that blocks pass through them. The device that decodes is never earlier."""
-    decode_slot: int
+    """Which steps each device takes, and which device decodes."""
+
+    assignments: list[DeviceAssignment]
+    """The devices that take steps, in the order of the blocks' path. One that decodes is last."""
+    decoder_index: int
+    """The position of the device that decodes, in the list that was given."""
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.shares))
+        return "\n".join(map(str, self.assignments))
 
 
 def place(
@@ -72,13 +87,13 @@ def place(
     stages = work.config.stages
     host = free_memory(torch.device("cpu")) // len(devices) if host_free is None else host_free
 
-    def plan(slot: int, decodes: bool, count: int | None) -> Plan:
-        on_cpu = devices[slot].type == "cpu"
+    def plan(index: int, decodes: bool, count: int | None) -> MemoryPlan:
+        on_cpu = devices[index].type == "cpu"
         # In a pipeline the decoder has a thread of its own, and works during the passes.
         decoder = work.decoder if count is None else DecoderMemory(decodes * sum(work.decoder))
-        return memory.plan(
+        return plan_memory(
             replace(work, decoder=decoder),
-            free[slot],
+            free[index],
             host,
             order=order if count is None and len(stages) > 1 else "block_first",
             stages=count,
@@ -86,43 +101,49 @@ def place(
         )
 
     if len(devices) == 1:
-        return Placement([Share(0, devices[0], stages, plan(0, True, None))], 0)
+        return Placement([DeviceAssignment(0, devices[0], stages, plan(0, True, None))], 0)
 
     rates = speeds or _speeds(devices, work.dtype)
     decoding = DECODER_COST * sum(work.decoder) / (work.cache_bytes or math.inf)
 
-    def load(slot: int, decodes: bool, count: int) -> float:
+    def load(index: int, decodes: bool, count: int) -> float:
         """The time that the device spends on a block; infinite if that does not fit."""
         if not count:
-            return decodes * decoding / rates[slot]
+            return decodes * decoding / rates[index]
         try:
-            offloaded = plan(slot, decodes, count).host_layers
+            offloaded = plan(index, decodes, count).host_layers
         except MemoryError:
             return math.inf
-        return (count * (OFFLOAD_COST if offloaded else 1) + decodes * decoding) / rates[slot]
+        return (count * (OFFLOAD_COST if offloaded else 1) + decodes * decoding) / rates[index]
 
-    def deal(decode_slot: int) -> tuple[float, list[int], int]:
+    def distribute(decoder_index: int) -> tuple[float, list[int], int]:
         counts = [0] * len(devices)
         for _ in stages:
-            loads = [load(slot, slot == decode_slot, n + 1) for slot, n in enumerate(counts)]
+            loads = [load(index, index == decoder_index, n + 1) for index, n in enumerate(counts)]
             counts[loads.index(min(loads))] += 1
-        busiest = max(load(slot, slot == decode_slot, n) for slot, n in enumerate(counts))
-        return busiest, counts, decode_slot
+        busiest = max(load(index, index == decoder_index, n) for index, n in enumerate(counts))
+        return busiest, counts, decoder_index
 
-    decoders = [slot for slot in range(len(devices)) if free[slot] >= sum(work.decoder)] or [0]
-    _, counts, decode_slot = min(map(deal, reversed(decoders)), key=lambda dealt: dealt[0])
-    shares = []
-    for slot in sorted(range(len(devices)), key=lambda slot: slot == decode_slot):
-        if count := counts[slot]:
+    decoders = [index for index in range(len(devices)) if free[index] >= sum(work.decoder)] or [0]
+    _, counts, decoder_index = min(
+        map(distribute, reversed(decoders)), key=lambda outcome: outcome[0]
+    )
+    assignments = []
+    for index in sorted(range(len(devices)), key=lambda index: index == decoder_index):
+        if count := counts[index]:
             taken, stages = stages[:count], stages[count:]
-            shares.append(Share(slot, devices[slot], taken, plan(slot, slot == decode_slot, count)))
-    return Placement(shares, decode_slot)
+            assignments.append(
+                DeviceAssignment(
+                    index, devices[index], taken, plan(index, index == decoder_index, count)
+                )
+            )
+    return Placement(assignments, decoder_index)
 
 
 def free_after_weights(
     devices: Sequence[torch.device], weight_bytes: int, loaded: Sequence[torch.device] = ()
 ) -> list[int]:
-    """What `place` needs as `free`. A device that is named twice shares its weights and memory."""
+    """The `free` of `place`. A device that is named twice shares its weights and its memory."""
     return [
         (free_memory(device) - (0 if device in loaded else weight_bytes)) // devices.count(device)
         for device in devices

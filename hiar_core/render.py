@@ -1,23 +1,26 @@
 """Between latents and video frames: sampling and decoding together, and encoding what is given."""
 
 import itertools
+import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from .codec import Codec, Decoder
+from .base.codec import Codec, Decoder
+from .base.geometry import LatentFormat, Size
 from .config import SamplerConfig
-from .flow import Noise, seeded_noise
-from .geometry import TIME_STRIDE, latent_frames, latent_size, video_frames
-from .run import Cell
-from .sampler import sample, stream
-from .timeline import Timeline
+from .flow import seeded_noise
+from .runtime.sampler import StreamOptions, sample, stream
+from .sampling.timeline import Timeline
 from .wan.transformer import WanTransformer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Frames = Generator[Tensor, None, None]
 """Consecutive pieces of a video, each uint8 RGB [B, frames, H, W, 3] on the CPU."""
@@ -28,12 +31,11 @@ def stream_frames(
     text: Tensor | Timeline,
     codec: Decoder,
     *,
-    size: tuple[int, int],
+    size: Size,
     frames: int | None,
-    config: SamplerConfig,
     skip: int = 0,
     overlap: int = 0,
-    **options: Any,
+    **options: "Unpack[StreamOptions]",
 ) -> Frames:
     """Sample and decode together, in flat memory. Other arguments are those of `stream`.
 
@@ -44,16 +46,15 @@ def stream_frames(
         overlap: CausVid's long-video mode: start again after every window, from this many latent
             frames of the last one. Its weights were trained for 3.
     """
-    length = None if frames is None else latent_frames(skip + frames)
-    shape = (length, *latent_size(*size))
+    latent_format = codec.latent_format
+    length = None if frames is None else latent_format.latent_frames(skip + frames)
+    shape = (length, *latent_format.latent_size(*size))
     options["decoder"] = codec
     if overlap:
-        check_overlap(config, overlap, codec)
-        assert isinstance(codec, Codec)
-        pieces = _overlapping(model, text, codec, shape, config, overlap, **options)
+        pieces = _overlapping(model, text, codec, shape, overlap, options)
     else:
-        blocks = stream(model, text, shape=shape, config=config, **options)
-        pieces = _decoded(blocks, codec, options.get("compile", False))
+        blocks = stream(model, text, shape=shape, **options)
+        pieces = decode_blocks(blocks, codec, options.get("compile", False))
     return cut_frames(pieces, skip, frames)
 
 
@@ -68,14 +69,15 @@ def check_overlap(config: SamplerConfig, overlap: int, codec: Decoder) -> None:
         raise ValueError("overlap re-encodes a frame, which needs the full VAE, not TAEHV")
 
 
-def _decoded(blocks: Generator[Tensor, None, None], decoder: Decoder, compile: bool) -> Frames:
+def decode_blocks(blocks: Generator[Tensor, None, None], decoder: Decoder, compile: bool) -> Frames:
+    """The frames of consecutive latents. Closing the result closes `blocks`."""
     with closing(blocks):
         decode = decoder.decoding(compile=compile)
         yield from map(decode, blocks)
 
 
 def cut_frames(pieces: Frames, skip: int, frames: int | None) -> Frames:
-    """At most `frames` of them, after the first `skip`."""
+    """At most `frames` video frames of `pieces`, after the first `skip`."""
     with closing(pieces):
         for piece in pieces:
             kept = piece[:, skip:][:, :frames]
@@ -89,58 +91,56 @@ def cut_frames(pieces: Frames, skip: int, frames: int | None) -> Frames:
 def _overlapping(
     model: WanTransformer | Sequence[WanTransformer],
     text: Tensor | Timeline,
-    codec: Codec,
+    codec: Decoder,
     shape: tuple[int | None, int, int],
-    config: SamplerConfig,
     overlap: int,
-    *,
-    seed: int = 0,
-    noise: Noise | None = None,
-    prefix: Tensor | None = None,
-    on_step: Callable[[Cell], None] = lambda cell: None,
-    **options: Any,
+    options: StreamOptions,
 ) -> Frames:
-    """Each window is a video of its own, whose first latent frame must be an image's."""
-    if options.get("source") is not None or options.get("ranks"):
-        raise ValueError("overlap works neither with a source video nor across processes")
-    length, *size = shape
-    window, block, drawn = config.window_frames, config.block_frames, noise or seeded_noise(seed)
+    """CausVid's long-video mode: each window is a video of its own, which starts on an image."""
+    config, prefix = options.get("config"), options.get("prefix")
+    if config is None or options.get("source") is not None or options.get("ranks"):
+        raise ValueError("overlap needs a config, and works with no source and in one process")
+    check_overlap(config, overlap, codec)
+    assert isinstance(codec, Codec)
+    length, window, block = shape[0], config.window_frames, config.block_frames
     if prefix is not None and prefix.shape[2] >= window:
         raise ValueError(f"with overlap, the prefix must be under a window of {window} frames")
+    noise = options.get("noise") or seeded_noise(options.get("seed", 0))
+    on_step = options.get("on_step") or (lambda event: None)
     timeline = text if isinstance(text, Timeline) else Timeline(text)
     stride, blocks = window - overlap, None if length is None else -(-length // block)
-    timeline.warn_of_unused(block, blocks)
+    timeline.warn_of_unused(block, blocks, codec.latent_format)
 
     def sample_window(start: int, frames: int, prefix: Tensor | None) -> Tensor:
         first = start // block
-        return sample(
-            model,
-            timeline.seen_from(start),
-            shape=(frames, size[0], size[1]),
-            config=config,
-            prefix=prefix,
-            noise=lambda index, step, shape: drawn(first + index, step, shape),
-            on_step=lambda cell: on_step(replace(cell, block=first + cell.block, blocks=blocks)),
+        own: StreamOptions = {
             **options,
-        )
+            "prefix": prefix,
+            "noise": lambda index, step, shape: noise(first + index, step, shape),
+            "on_step": lambda e: on_step(replace(e, block=first + e.block, blocks=blocks)),
+        }
+        return sample(model, timeline.seen_from(start), shape=(frames, *shape[1:]), **own)
 
-    for start in itertools.count(0, stride):
-        left = window + 1 if length is None else length - start
-        latents = sample_window(start, min(left, window), prefix)
-        pixels = codec.decoding(compile=options.get("compile", False))(latents)
-        if left <= window:
-            yield pixels
-            return
-        joint = TIME_STRIDE * stride
-        yield pixels[:, :joint]
-        image = codec.encoding()(pixels[:, joint : joint + 1])
-        prefix = torch.cat([image, latents[:, :, stride + 1 :]], 2)
+    def windows(prefix: Tensor | None) -> Frames:
+        for start in itertools.count(0, stride):
+            left = window + 1 if length is None else length - start
+            latents = sample_window(start, min(left, window), prefix)
+            pixels = codec.decoding(compile=options.get("compile", False))(latents)
+            if left <= window:
+                yield pixels
+                return
+            joint = codec.latent_format.time_stride * stride
+            yield pixels[:, :joint]
+            image = codec.encoding()(pixels[:, joint : joint + 1])
+            prefix = torch.cat([image, latents[:, :, stride + 1 :]], 2)
+
+    return windows(prefix)
 
 
 def encode_frames(codec: Codec, frames: Iterable[Tensor]) -> Tensor:
-    """Latents [1, 16, T, h, w] of uint8 frames [H, W, 3]; the last one repeats to fill them."""
+    """Latents [1, C, T, h, w] of uint8 frames [H, W, 3]; the last one repeats to fill them."""
     encode, frames, latents = codec.encoding(), iter(frames), []
-    for count in itertools.chain([1], itertools.repeat(TIME_STRIDE)):
+    for count in itertools.chain([1], itertools.repeat(codec.latent_format.time_stride)):
         group = list(itertools.islice(frames, count))
         if not group:
             break
@@ -150,15 +150,20 @@ def encode_frames(codec: Codec, frames: Iterable[Tensor]) -> Tensor:
     return torch.cat(latents, 2)
 
 
+def ending_frames(frames: int, config: SamplerConfig, latent_format: LatentFormat) -> int:
+    """How many of a video's last `frames` video frames `encode_ending` takes."""
+    block = config.block_frames
+    most = max(block, config.window_frames - block)
+    length = min(most, (frames - 1) // latent_format.time_stride + 1)
+    return latent_format.video_frames(length - length % block if length > block else length)
+
+
 def encode_ending(codec: Codec, frames: Iterable[Tensor], config: SamplerConfig) -> Tensor:
     """The prefix that continues a video of any length: as much of its end as a block can see.
 
     It ends exactly on the last frame, so the join neither repeats nor drops one. Frames that do
     not fill a latent frame, or a block, are left off at the start instead.
     """
-    block = config.block_frames
-    ending = deque(frames, video_frames(max(block, config.window_frames - block)))
-    length = (len(ending) - 1) // TIME_STRIDE + 1
-    if length > block:
-        length -= length % block
-    return encode_frames(codec, list(ending)[len(ending) - video_frames(length) :])
+    ending = list(deque(frames, ending_frames(sys.maxsize, config, codec.latent_format)))
+    used = ending_frames(len(ending), config, codec.latent_format)
+    return encode_frames(codec, ending[len(ending) - used :])

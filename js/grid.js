@@ -7,7 +7,7 @@ const COLOURS = ["#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#d55e00
 const WAITING = "#8884";
 const MARKER = 4;
 
-export const deviceColour = (slot) => COLOURS[slot % COLOURS.length];
+export const deviceColour = (device) => COLOURS[device % COLOURS.length];
 
 export function shownBlocks(run) {
   const { blocks } = run.state.grid;
@@ -27,9 +27,9 @@ export function drawGrid(canvas, run, playing) {
   const gap = (side) => (side > 6 ? 2 : 0);
   const stride = Math.ceil(1 / width); // an hour has more blocks than the canvas has pixels
   for (let column = 0; column < count; column += stride) {
-    const slots = run.cells.get(first + column) ?? [];
+    const devices = run.cells.get(first + column) ?? [];
     for (let step = 0; step < steps; step++) {
-      pen.fillStyle = step in slots ? deviceColour(slots[step]) : WAITING;
+      pen.fillStyle = step in devices ? deviceColour(devices[step]) : WAITING;
       pen.fillRect(column * width, step * height, stride * width - gap(width), height - gap(height));
     }
   }

@@ -1,7 +1,6 @@
 // The elements inside our nodes. Text from the server or a user is only ever set as text.
 
 import { deviceColour, drawGrid, shownBlocks } from "./grid.js";
-import { FPS } from "./run.js";
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -63,6 +62,7 @@ export class LivePanel {
   );
   #run;
   #timer;
+  #fps;
 
   /** `steer` posts its fields to a run, and resolves to any complaint. */
   constructor(steer) {
@@ -92,25 +92,28 @@ export class LivePanel {
 
   showRun(run) {
     this.#run = run;
-    const { grid, notes = [], reply, speed, ended, token, takesPrompts } = run.state;
+    const { grid, notes = [], reply, speed, ended, token, takesPrompts, fps } = run.state;
     this.showResult({ notes: reply ? [reply, ...notes] : notes });
     this.#speed.textContent = ended ? [ended, speed.split(",")[0]].filter(Boolean).join(", ") : speed;
     this.#controls.hidden = !token || Boolean(ended);
     this.#event.hidden = !takesPrompts;
     this.#grid.hidden = !grid;
     this.#legend.replaceChildren(
-      ...Object.entries(grid?.devices ?? {}).map(([slot, name]) => {
+      ...Object.entries(grid?.devices ?? {}).map(([device, name]) => {
         const entry = element("span", "", name);
-        entry.style.setProperty("--colour", deviceColour(slot));
+        entry.style.setProperty("--colour", deviceColour(device));
         return entry;
       }),
     );
-    this.#timer ??= setInterval(() => this.#draw(), 1000 / FPS);
+    if (!fps || fps === this.#fps) return;
+    this.stop();
+    this.#fps = fps;
+    this.#timer = setInterval(() => this.#draw(), 1000 / fps);
   }
 
   stop() {
     clearInterval(this.#timer);
-    this.#timer = undefined;
+    this.#fps = undefined;
   }
 
   #draw() {

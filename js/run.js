@@ -1,6 +1,5 @@
 // What the server has told us about one run, and where its playback stands.
 
-export const FPS = 16;
 export const ENDLESS_COLUMNS = 48;
 const KEPT_BYTES = 48 * 2 ** 20;
 const KEPT_PIECES = 2000;
@@ -8,12 +7,12 @@ const REPLAYED_PIECES = 4;
 
 export class Run {
   state = {};
-  /** Block to the device slot that took each of its steps. */
+  /** For each block, the index of the device that took each of its steps. */
   cells = new Map();
-  /** Those before the first were given, and take no steps. */
+  /** The first block that takes steps. Those before it were given. */
   firstBlock;
   lastBlock = 0;
-  /** Index to a few frames, stacked in one image, that last `length` video frames. */
+  /** For each block, a few frames stacked in one image, which last `length` video frames. */
   pieces = new Map();
   #bytes = 0;
   #index = -1;
@@ -21,9 +20,9 @@ export class Run {
 
   update({ cells = [], pictures = [], ...state }) {
     this.state = state;
-    for (const [block, step, slot] of cells) {
+    for (const [block, step, device] of cells) {
       if (!this.cells.has(block)) this.cells.set(block, []);
-      this.cells.get(block)[step] = slot;
+      this.cells.get(block)[step] = device;
       this.firstBlock ??= block;
       this.lastBlock = Math.max(this.lastBlock, block);
       if (!state.grid.blocks) this.cells.delete(block - ENDLESS_COLUMNS);

@@ -5,9 +5,7 @@ from urllib.parse import quote
 
 from comfy_api.latest import ComfyExtension, io
 
-from nodes import EXTENSION_WEB_DIRS  # the host's nodes.py
-
-from . import steering
+from . import host, steering
 from .decode import HiARDecode
 from .drift import HiARDrift
 from .encoders import HiARContinueVideo, HiAREncodeImage, HiAREncodeVideo
@@ -20,11 +18,11 @@ from .samplers import HiARPipelineSampler, HiARSampler
 
 class HiARExtension(ComfyExtension):
     async def on_load(self) -> None:
-        steering.add_route()
+        host.add_post_route("/hiar/steer", steering.steer)
         # The host can't serve scripts from under a name with spaces or letters outside ASCII.
         folder = Path(__file__).parents[1].name
         if quote(folder) != folder:
-            EXTENSION_WEB_DIRS["ComfyUI-HiAR"] = EXTENSION_WEB_DIRS.pop(folder)
+            host.EXTENSION_WEB_DIRS["ComfyUI-HiAR"] = host.EXTENSION_WEB_DIRS.pop(folder)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

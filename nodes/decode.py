@@ -1,17 +1,39 @@
 """The streaming decode node."""
 
+import uuid
+import weakref
+from pathlib import Path
 from typing import Any
 
-from comfy.utils import ProgressBar
+import folder_paths
 from comfy_api.latest import InputImpl, io
 
-from ..hiar_core.outputs import DEFAULT_CRF
-from ..hiar_core.render import cut_frames
-from .codecs import AUTO, CodecWeights, decoder_input
-from .latents import Latent, from_latent, pixel_size
-from .videos import TempPath, crf_input, write, writing
+from ..hiar_core.base.outputs import DEFAULT_CRF
+from ..hiar_core.interop.values import Latent, from_latent
+from ..hiar_core.job.observer import Observer
+from ..hiar_core.job.writing import write_latents
+from . import host
+from .fields import ADVANCED, AUTO, chosen_tiny_decoder, crf_input, decoder_input
+from .parts import load_codec, tiny_decoder, vae_name
 
-LATENTS_A_CALL = 3
+
+class TempPath(str):
+    """A new path whose file goes when the last VIDEO that holds it does, trimmed ones included."""
+
+    def __new__(cls) -> "TempPath":
+        path = Path(folder_paths.get_temp_directory(), "hiar", f"{uuid.uuid4().hex}.mp4")
+        made = super().__new__(cls, path)
+        weakref.finalize(made, path.unlink, missing_ok=True)
+        return made
+
+
+class _Progress(Observer):
+    def __init__(self, frames: int | None) -> None:
+        self._bar = host.ProgressBar(frames)
+
+    def on_frames(self, frames: Any) -> None:
+        host.check_interrupt()
+        self._bar.update(frames.shape[1])
 
 
 class HiARDecode(io.ComfyNode):
@@ -30,9 +52,8 @@ class HiARDecode(io.ComfyNode):
                 io.Boolean.Input(
                     "compile",
                     default=False,
-                    optional=True,
-                    advanced=True,
                     tooltip="Compile the decoder, which pays on long videos.",
+                    **ADVANCED,
                 ),
             ],
             outputs=[io.Video.Output(is_output_list=True, tooltip="One for each batch item.")],
@@ -47,15 +68,19 @@ class HiARDecode(io.ComfyNode):
         crf: int = DEFAULT_CRF,
         compile: bool = False,
     ) -> io.NodeOutput:
-        latents, cut = from_latent(samples, "samples")
-        if not (cut.frames or cut.lead):
-            raise ValueError("samples holds no new frames: connect it to a sampler's prefix")
-        size, paths = pixel_size(latents), [TempPath() for _ in latents]
-        codec = CodecWeights.of(vae, decoder, cut.fast).load(len(latents), size)
-        decode, bar = codec.decoding(compile=compile), ProgressBar(cut.frames)
-        pieces = (decode(block) for block in latents.split(LATENTS_A_CALL, 2))
-        with writing(paths, size, cut, crf=crf) as writers:
-            for piece in cut_frames(pieces, cut.skip, cut.frames):
-                write(writers, piece)
-                bar.update(piece.shape[1])
+        video, tiny = from_latent(samples), chosen_tiny_decoder(decoder)
+        if decoder == AUTO and video.record and (fast := tiny_decoder()):
+            tiny = fast if video.record["vae"] == fast.name else None  # as the planner chose
+        paths = [TempPath() for _ in video.latents]
+        codec, name = load_codec(vae, len(paths), video.size, tiny), tiny or vae_name(vae)
+        write_latents(
+            video,
+            paths,
+            codec,
+            name,
+            _Progress(video.frames.count),
+            crf=crf,
+            compile=compile,
+            with_record=host.STORES_METADATA,
+        )
         return io.NodeOutput([InputImpl.VideoFromFile(path) for path in paths])

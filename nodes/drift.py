@@ -4,11 +4,12 @@ from importlib.util import find_spec
 from typing import get_args
 
 import torch
-from comfy import model_management
 from comfy_api.latest import Input, io, ui
 
 from ..hiar_core.metrics import Learned, load_statistic, measure, plot
-from .videos import frames_of
+from ..hiar_core.metrics.statistics import FPS
+from . import host
+from .fields import ADVANCED, clip_of
 
 MORE_VIDEOS = ("video_2", "video_3", "video_4")
 LEARNED = {"none": (), "dinov2": ("dinov2",), "all four": get_args(Learned)}
@@ -34,10 +35,9 @@ class HiARDrift(io.ComfyNode):
                 io.Combo.Input(
                     "learned",
                     options=list(LEARNED),
-                    optional=True,
-                    advanced=True,
                     tooltip="Statistics beside saturation and sharpness. They download models, "
                     "and all four need lpips and pyiqa, which is for non-commercial use.",
+                    **ADVANCED,
                 ),
             ],
             outputs=[
@@ -54,7 +54,7 @@ class HiARDrift(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, labels: str) -> bool | str:
-        """Before anything is sampled. The host calls this only if it names an input."""
+        """Find missing packages before sampling. The host calls this only if it names an input."""
         if find_spec("matplotlib") and find_spec("skimage"):
             return True
         return "this node needs, in ComfyUI's Python: pip install matplotlib scikit-image"
@@ -63,13 +63,13 @@ class HiARDrift(io.ComfyNode):
     def execute(
         cls, video: Input.Video, labels: str, learned: str = "none", **more: Input.Video
     ) -> io.NodeOutput:
-        device = model_management.get_torch_device()
+        device = host.main_device()
         extra = [load_statistic(name, device) for name in LEARNED[learned]]
         names, reports = iter(labels.replace("，", ",").split(",")), {}
         for slot, each in sorted({"video": video, **more}.items()):
             name = next(names, "").strip() or slot
             name = f"{name} ({slot})" if name in reports else name
-            reports[name] = measure(frames_of(each), extra)
+            reports[name] = measure(clip_of(each)[0].frames(None, FPS), extra)
         image = torch.from_numpy(plot(reports))[None] / 255
         text = "\n".join(f"{name}: {report}" for name, report in reports.items())
         first = next(iter(reports.values()))

@@ -1,35 +1,33 @@
 """Nodes that turn an image or a video into a LATENT for a sampler to start from."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import torch
-from comfy.model_patcher import ModelPatcher
+import folder_paths
 from comfy_api.latest import Input, io
 from torch import Tensor
 
-from ..hiar_core.geometry import video_frames
-from ..hiar_core.render import encode_ending, encode_frames
-from ..hiar_core.video import fit
-from .codecs import load_encoder
-from .latents import Cut, to_latent
-from .loading import origin_of
-from .policy import Policy, PolicyType, policy_for
-from .videos import WAN_SIZE, as_bytes, frames_of, size_for, size_inputs
+from ..hiar_core.base.geometry import Size
+from ..hiar_core.checkpoints.presets import UNKNOWN
+from ..hiar_core.config import SamplerChanges
+from ..hiar_core.interop.values import to_latent
+from ..hiar_core.job.latent_video import (
+    as_encoder,
+    encode_continuation,
+    encode_images,
+    encode_video,
+)
+from ..hiar_core.job.model_info import Settings, choose_settings
+from ..hiar_core.video.images import as_frames, is_picture_of
+from . import host
+from .fields import PolicyType, clip_of, size_inputs
+from .parts import load_codec, loaded_model, vae_name
 
 OWN_SHAPE = "the video's own, scaled down to the model's number of pixels"
 
 
-@dataclass
-class _Counted:
-    frames: Iterable[Tensor]
-    count: int = 0
-
-    def __iter__(self) -> Iterator[Tensor]:
-        for frame in self.frames:
-            self.count += 1
-            yield frame
+def _encoder(vae: Any, size: Size) -> Any:
+    return as_encoder(load_codec(vae, 1, size), vae_name(vae) or "this VAE")
 
 
 class HiAREncodeImage(io.ComfyNode):
@@ -60,16 +58,16 @@ class HiAREncodeImage(io.ComfyNode):
     def execute(
         cls, vae: Any, image: Tensor, width: int, height: int, transparency: Tensor | None = None
     ) -> io.NodeOutput:
-        codec = load_encoder(vae, (width, height))
-        if image.shape[3] == 4:
-            image, transparency = image[..., :3], 1 - image[..., 3]
-        if transparency is not None and transparency.any():  # an opaque file gives a 64x64 blank
-            if transparency.shape[-2:] != image.shape[1:3]:
-                raise ValueError("transparency must have the image's size: take both from one node")
-            image = image + (1 - image) * transparency[..., None].to(image)
-        frames = as_bytes(fit(image, (width, height)))
-        latents = torch.cat([encode_frames(codec, [frame]) for frame in frames])
-        return io.NodeOutput(to_latent(latents, Cut(1)))
+        frames, size, loader = (
+            as_frames(image, transparency),
+            (width, height),
+            host.this_node().behind("image"),
+        )
+        name = loader.value("image") if loader.kind == "LoadImage" else None
+        file = Path(folder_paths.get_annotated_filepath(name)) if name else None
+        file = file if file and is_picture_of(frames[0], file) else None
+        encoded = encode_images(_encoder(vae, size), frames, size)
+        return io.NodeOutput(to_latent(encoded.named(file, vae_name(vae))))
 
 
 class HiAREncodeVideo(io.ComfyNode):
@@ -90,10 +88,10 @@ class HiAREncodeVideo(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, video: Input.Video, width: int, height: int) -> io.NodeOutput:
-        size = size_for(video, width, height, WAN_SIZE)
-        frames = _Counted(frames_of(video, size))
-        latents = encode_frames(load_encoder(vae, size), frames)
-        return io.NodeOutput(to_latent(latents, Cut(frames.count)))
+        clip, file = clip_of(video)
+        size = clip.size((width, height), getattr(vae, "trained_size", UNKNOWN.size))
+        encoded = encode_video(_encoder(vae, size), clip, size)
+        return io.NodeOutput(to_latent(encoded.named(file, vae_name(vae))))
 
 
 class HiARContinueVideo(io.ComfyNode):
@@ -124,18 +122,18 @@ class HiARContinueVideo(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        model: ModelPatcher,
+        model: host.Model,
         vae: Any,
         video: Input.Video,
         width: int,
         height: int,
         keep_original: bool,
-        policy: Policy | None = None,
+        policy: Settings | None = None,
     ) -> io.NodeOutput:
-        config = policy_for(model, policy).config
-        size = size_for(video, width, height, origin_of(model).card.size)
-        frames = _Counted(frames_of(video, size))
-        latents = encode_ending(load_encoder(vae, size), frames, config)
-        seen = video_frames(latents.shape[2])
-        cut = Cut(seen, skip=seen, continues=frames.count, lead=video if keep_original else None)
-        return io.NodeOutput(to_latent(latents, cut))
+        settings = policy or choose_settings(loaded_model(model).info, None, SamplerChanges())
+        clip, file = clip_of(video)
+        size = clip.size((width, height), settings.card.size)
+        encoded = encode_continuation(
+            _encoder(vae, size), clip, size, settings.config, keep_original
+        )
+        return io.NodeOutput(to_latent(encoded.named(file, vae_name(vae))))

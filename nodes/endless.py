@@ -2,24 +2,42 @@
 
 import json
 import os
-from contextlib import closing
+import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import folder_paths
-from comfy.cli_args import args
 from comfy_api.latest import InputImpl, io, ui
 
-from ..hiar_core.geometry import FPS
-from ..hiar_core.outputs import DEFAULT_CRF
-from ..hiar_core.render import stream_frames
-from . import steering
-from .codecs import AUTO, CodecWeights, decoder_input
-from .job import Job, Request
-from .live import Live
-from .prompts import appended, encode
+from ..hiar_core.base.geometry import Size
+from ..hiar_core.base.outputs import DEFAULT_CRF
+from ..hiar_core.interop.sampler_inputs import SamplerInputs
+from ..hiar_core.job.observer import RunControl
+from ..hiar_core.memory.workload import Workload
+from ..hiar_core.placement import Placement
+from . import host, steering
+from .fields import ADVANCED, AUTO, chosen_tiny_decoder, crf_input, decoder_input
+from .live import NodePreview, shown
+from .parts import HostLoader, vae_name
 from .samplers import DEVICES_TOOLTIP, first_inputs, last_inputs
-from .videos import crf_input, write, writing
+
+
+class _Steerable(NodePreview):
+    """A preview of decoded frames whose page may steer the run."""
+
+    def __init__(self, pictures: bool, takes_prompts: bool) -> None:
+        super().__init__(pictures, None)
+        self._token, self._takes_prompts = secrets.token_urlsafe(), takes_prompts
+
+    def on_start(self, work: Workload, placement: Placement, control: RunControl) -> None:
+        super().on_start(work, placement, control)
+        steering.controls[self._token] = control
+        self.show(token=self._token, takesPrompts=self._takes_prompts)
+
+    def end(self, how: str) -> None:
+        steering.controls.pop(self._token, None)
+        super().end(how)
 
 
 class HiAREndless(io.ComfyNode):
@@ -51,19 +69,17 @@ class HiAREndless(io.ComfyNode):
                 io.String.Input(
                     "devices",
                     default="",
-                    optional=True,
-                    advanced=True,
                     tooltip=f"{DEVICES_TOOLTIP} Empty is the model's own device.",
+                    **ADVANCED,
                 ),
                 io.Int.Input(
                     "overlap",
                     default=0,
                     min=0,
                     max=1024,
-                    optional=True,
-                    advanced=True,
                     tooltip="CausVid's long-video mode: start again after each window, from this "
                     "many latent frames of it. CausVid uses 3; 0 is off.",
+                    **ADVANCED,
                 ),
                 decoder_input(),
                 crf_input(),
@@ -87,55 +103,35 @@ class HiAREndless(io.ComfyNode):
         overlap: int = 0,
         decoder: str = AUTO,
         crf: int = DEFAULT_CRF,
-        live_view: bool = True,
-        **inputs: Any,
+        **fields: Any,
     ) -> io.NodeOutput:
-        _check_clip(clip)
-        with Live(live_view, drafts=False) as live, steering.steerable() as wheel:
-            job = Job(Request(**inputs), live, endless=True)
-            cut, size = job.cut, job.size
-            weights = CodecWeights.of(vae, decoder, cut.fast and not overlap)
-            memory = weights.memory(job.work.batch, size)
-            placement = job.plan(memory)
-            paths, saved = _output_files(filename_prefix, size, job.work.batch)
-            preview = ui.PreviewVideo(saved).as_dict()
-            with (
-                writing(paths, size, cut, crf=crf, tags=cls._workflow_tags()) as writers,
-                job.loaded(placement, memory) as (models, text, options),
-            ):
-                codec = weights.on(job.devices[placement.decode_slot])
-                options |= {"frames": cut.frames, "skip": cut.skip, "overlap": overlap}
-                live.note(f"File: {Path('output', saved[0].subfolder, saved[0].filename)}")
-                live.show(token=wheel.token, takesPrompts=clip is not None)
-                with closing(stream_frames(models, text, codec, size=size, **options)) as pieces:
-                    for piece in pieces:
-                        write(writers, piece)
-                        live.on_frames(piece[0])
-                        if wheel.finished:
-                            break
-                        _take_prompts(wheel, clip, job, live)
-            live.note(f"Saved {writers[0].frames / FPS:.1f} s")
+        if host.clip_is_on_a_gpu(clip):
+            raise ValueError(
+                "clip would push the video model off the GPU in the middle of the run: set Load "
+                "CLIP's device to cpu, or leave clip unconnected"
+            )
+        inputs, chosen = SamplerInputs(**fields), chosen_tiny_decoder(decoder) or vae_name(vae)
+        with _Steerable(inputs.live_view, clip is not None) as preview:
+            loader = HostLoader(inputs, vae, clip)
+            if decoder != AUTO:  # the choice holds in the fast mode too
+                loader.tiny_decoder = chosen
+            loader.request = replace(loader.request, vae=chosen, overlap=overlap, crf=crf)
+            job = loader.plan(preview)
+            paths, saved = _output_files(filename_prefix, job.work.size, job.work.batch)
+            preview.on_note(f"File: {Path('output', saved[0].subfolder, saved[0].filename)}")
+            frames = job.write(paths, preview, tags=cls._tags(), with_record=host.STORES_METADATA)
+            preview.on_note(f"Saved {frames / job.work.latent_format.fps:.1f} s")
         videos = [InputImpl.VideoFromFile(str(path)) for path in paths]
-        return io.NodeOutput(videos, ui=preview | live.summary())
+        return io.NodeOutput(videos, ui=ui.PreviewVideo(saved).as_dict() | shown(preview.notes))
 
     @classmethod
-    def _workflow_tags(cls) -> dict[str, str]:
-        """As Save Video stores them, so that dropping the file on the canvas restores the graph."""
+    def _tags(cls) -> dict[str, str]:
+        """The workflow as Save Video stores it, so that dropping the file restores the graph."""
         tags = {**(cls.hidden.extra_pnginfo or {}), "prompt": cls.hidden.prompt}
-        return {} if args.disable_metadata else {k: json.dumps(v) for k, v in tags.items()}
+        return {k: json.dumps(v) for k, v in tags.items()} if host.STORES_METADATA else {}
 
 
-def _check_clip(clip: Any) -> None:
-    if hasattr(clip, "patcher") and clip.patcher.load_device.type != "cpu":
-        raise ValueError(
-            "clip would push the video model off the GPU in the middle of the run: set Load "
-            "CLIP's device to cpu, or leave clip unconnected"
-        )
-
-
-def _output_files(
-    prefix: str, size: tuple[int, int], count: int
-) -> tuple[list[Path], list[ui.SavedResult]]:
+def _output_files(prefix: str, size: Size, count: int) -> tuple[list[Path], list[ui.SavedResult]]:
     """New names, through the host's guard against leaving the output folder."""
     prefix = os.path.normpath(prefix.strip() or "HiAR")  # the host miscounts after a final slash
     folder, stem, first, subfolder, _ = folder_paths.get_save_image_path(
@@ -144,15 +140,3 @@ def _output_files(
     names = [f"{stem}_{number:05}_.mp4" for number in range(first, first + count)]
     saved = [ui.SavedResult(name, subfolder, io.FolderType.output) for name in names]
     return [Path(folder, name) for name in names], saved
-
-
-def _take_prompts(wheel: steering.Wheel, clip: Any, job: Job, live: Live) -> None:
-    while clip is not None and not wheel.prompts.empty():
-        prompt, limit = wheel.prompts.get(), job.work.architecture.text_len
-        try:
-            text = appended(job.timeline.texts[0], encode(clip, prompt), limit)[:, :limit]
-        except ValueError as error:  # a slip of the keyboard must not end hours of video
-            live.show(reply=str(error))
-        else:
-            seconds = job.timeline.change(text)
-            live.show(reply=f"From {seconds:.1f} s: {prompt}")

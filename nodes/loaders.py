@@ -4,16 +4,18 @@ from functools import partial
 from pathlib import Path
 
 import folder_paths
-from comfy import model_management
 from comfy_api.latest import io
 
 from ..hiar_core.checkpoints import PRESETS, read_checkpoint
 from ..hiar_core.checkpoints.layouts import kind_of
 from ..hiar_core.checkpoints.reading import read_tensors
-from .codecs import TINY_ADVICE, tiny_decoder_path
-from .demo_parts import DemoClip, DemoVAE
+from ..hiar_core.interop.demo import DemoClip, DemoVAE
+from ..hiar_core.interop.parts import LoadedModel
+from ..hiar_core.job.model_info import ModelInfo
+from . import host
+from .fields import ADVANCED
 from .live import shown
-from .loading import Origin, host_model
+from .parts import ATTACHMENT, TINY_ADVICE, tiny_decoder
 
 AUTO, NONE = "auto", "none"
 FP8 = "fp8 (lossy)"
@@ -51,18 +53,16 @@ class HiARModelLoader(io.ComfyNode):
                 io.Combo.Input(
                     "weights",
                     options=["default", FP8],
-                    optional=True,
-                    advanced=True,
                     tooltip="default is bfloat16 where the device has it. fp8 halves the weights' "
                     "memory, and is faster from the RTX 40 series on.",
+                    **ADVANCED,
                 ),
                 io.Combo.Input(
                     "merge_lora",
                     options=[NONE, *folder_paths.get_filename_list("loras")],
-                    optional=True,
-                    advanced=True,
                     tooltip="A LoRA to merge at strength 1, for those that the stock LoRA loader "
                     "can't read: LongLive's lora.pt, and PEFT or diffusers names.",
+                    **ADVANCED,
                 ),
             ],
             outputs=[io.Model.Output()],
@@ -87,17 +87,17 @@ class HiARModelLoader(io.ComfyNode):
         names = [] if merge_lora == NONE else [merge_lora]
         loras = [Path(folder_paths.get_full_path_or_raise("loras", name)) for name in names]
         read = partial(read_checkpoint, path, None if preset == AUTO else preset, loras)
-        origin = Origin.of(read(), fast=fast_mode)
-        quick_fp8 = model_management.supports_fp8_compute(model_management.get_torch_device())
-        fp8 = weights == FP8 or (fast_mode and quick_fp8)
-        lines = [origin.description, f"Licence: {origin.card.licence}"]
+        checkpoint, merged = read(), tuple((name, 1.0) for name in names)
+        fp8 = weights == FP8 or (fast_mode and host.multiplies_in_fp8(host.main_device()))
+        lines = [checkpoint.describe(), f"Licence: {checkpoint.card.licence}"]
         if fp8:
             lines.append("FP8 layers (lossy)")
-        elif fast_mode:
-            lines.append("Fast mode: this device can't multiply in FP8, so the layers stay exact.")
-        if fast_mode and not tiny_decoder_path():
+        if fast_mode and not tiny_decoder():
             lines.append(f"Fast mode decodes with the full VAE until you {TINY_ADVICE}.")
-        return io.NodeOutput(host_model(read, origin, fp8), ui=shown(lines))
+        model = host.build_model(read, fp8)
+        loaded = LoadedModel(ModelInfo.of(checkpoint), model_name, merged, fast_mode, fp8)
+        model.set_attachments(ATTACHMENT, loaded)
+        return io.NodeOutput(model, ui=shown(lines))
 
 
 class HiARDemoLoader(io.ComfyNode):
@@ -114,6 +114,8 @@ class HiARDemoLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls) -> io.NodeOutput:
-        read, vae = partial(read_checkpoint, "demo"), DemoVAE()
-        model = host_model(read, Origin.of(read(), draft=vae.draft))
+        read = partial(read_checkpoint, "demo")
+        info, model = ModelInfo.of(read()), host.build_model(read, fp8=False)
+        vae = DemoVAE(info.card.size)
+        model.set_attachments(ATTACHMENT, LoadedModel(info, "demo", draft=vae.codec.draft))
         return io.NodeOutput(model, DemoClip(), vae)

@@ -1,60 +1,19 @@
-"""The context-noise policy, and the settings in force without one."""
+"""The node that chooses the context-noise policy and the other sampler settings."""
 
-import re
-from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..hiar_core.checkpoints import PRESETS
-from ..hiar_core.config import Context, PrefixContext, SamplerConfig, Update
+from ..hiar_core.config import Context, PrefixContext, SamplerChanges, Update, parse_timesteps
+from ..hiar_core.job.model_info import choose_settings
+from . import host
+from .fields import ADVANCED, PolicyType
 from .live import shown
-from .loading import origin_of
-from .view import architecture_of
+from .parts import loaded_model
 
 OWN = "checkpoint's own"
 MAX_FRAMES = 4096
-PolicyType = io.Custom("HIAR_POLICY")
-
-
-@dataclass(frozen=True)
-class Policy:
-    config: SamplerConfig
-    notes: tuple[str, ...]
-    """Which preset is in force, then any warnings."""
-
-
-def policy_for(
-    model: ModelPatcher, policy: Policy | None = None, preset: str = OWN, **changes: Any
-) -> Policy:
-    """`policy` if there is one; or else the model's own settings, or a preset's, with changes."""
-    architecture_of(model)
-    origin = origin_of(model)
-    if origin.refusal:
-        raise ValueError(f"this MODEL can't be sampled: {origin.refusal}.")
-    if policy:
-        return policy
-    if preset == OWN and not origin.card.settings and "context" in changes:
-        preset = "hiar"
-    card = origin.card if preset == OWN else PRESETS[preset]
-    if card.settings is None:
-        raise ValueError(
-            f"{origin.description}. Tensors can't tell HiAR, Self-Forcing and CausVid apart, and "
-            "the wrong settings spoil the video. Choose the preset that it was trained for, in "
-            "HiAR Load Model or in a HiAR Context Policy node."
-        )
-    if changes.get("context", "clean") != "clean":
-        changes.setdefault("context_timestep", 0)
-    config = replace(card.settings, **changes)
-    changed = [name for name in changes if getattr(config, name) != getattr(card.settings, name)]
-    listed = "".join(f", {name} {changes[name]}" for name in changed)
-    notes = [f"Preset {card.name}{listed}"]
-    if card.role == "initialisation":
-        notes.append("This is an initialisation for training: expect poor video.")
-    if warning := config.warning_against(card.settings):
-        notes.append(warning)
-    return Policy(config, tuple(notes))
 
 
 def _choice(name: str, choices: object, tooltip: str, advanced: bool = False) -> io.Input:
@@ -65,18 +24,6 @@ def _choice(name: str, choices: object, tooltip: str, advanced: bool = False) ->
 def _count(name: str, tooltip: str, most: int = MAX_FRAMES, advanced: bool = False) -> io.Input:
     tooltip += " -1 is the checkpoint's own."
     return io.Int.Input(name, default=-1, min=-1, max=most, tooltip=tooltip, advanced=advanced)
-
-
-def _levels(text: str) -> tuple[float, ...]:
-    """A comma before a space separates; one inside a number of a spaced list is a decimal."""
-    words = re.split(r",?\s+|;\s*", text.strip(" ,;[]()\r\n"))
-    try:
-        numbers = words[0].split(",") if len(words) == 1 else words
-        return tuple(float(number.replace(",", ".")) for number in numbers)
-    except ValueError:
-        raise ValueError(
-            f"timesteps must be numbers such as '1000, 937.5, 833.3, 625'; got {text[:60]!r}"
-        ) from None
 
 
 class HiARPolicy(io.ComfyNode):
@@ -91,9 +38,7 @@ class HiARPolicy(io.ComfyNode):
             inputs=[
                 io.Model.Input("model", tooltip="Supplies the settings that you leave alone."),
                 io.Combo.Input(
-                    "preset",
-                    options=[OWN, *PRESETS],
-                    tooltip="The settings to start from.",
+                    "preset", options=[OWN, *PRESETS], tooltip="The settings to start from."
                 ),
                 _choice(
                     "context",
@@ -131,10 +76,9 @@ class HiARPolicy(io.ComfyNode):
                     min=-1,
                     max=100,
                     step=0.5,
-                    optional=True,
-                    advanced=True,
                     tooltip="Classifier-free guidance against the sampler's negative, for "
                     "many-step models. 1 is off, and -1 is the checkpoint's own.",
+                    **ADVANCED,
                 ),
             ],
             outputs=[PolicyType.Output(display_name="policy")],
@@ -142,12 +86,16 @@ class HiARPolicy(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: ModelPatcher, preset: str, **fields: Any) -> io.NodeOutput:
-        text = fields.pop("timesteps").strip()
-        changes = {name: value for name, value in fields.items() if value not in (OWN, -1)}
-        if text:
-            changes["timesteps"] = _levels(text)
-        policy = policy_for(model, None, preset, **changes)
+    def execute(
+        cls, model: host.Model, preset: str, timesteps: str, **fields: Any
+    ) -> io.NodeOutput:
+        changes = SamplerChanges(
+            parse_timesteps(timesteps) if timesteps.strip() else None,
+            **{name: value for name, value in fields.items() if value not in (OWN, -1)},
+        )
+        policy = choose_settings(
+            loaded_model(model).info, None if preset == OWN else preset, changes
+        )
         config = policy.config
         levels = [[t, config.context_level(step)] for step, t in enumerate(config.timesteps)]
-        return io.NodeOutput(policy, ui=shown(policy.notes, levels=levels))
+        return io.NodeOutput(policy, ui=shown([policy.summary, *policy.warnings], levels=levels))

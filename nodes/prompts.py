@@ -1,79 +1,16 @@
 """Prompts over time. Events ride on stock CONDITIONING, so a sampler has one text input."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from comfy_api.latest import io
-from torch import Tensor
 
-from ..hiar_core.geometry import MAX_SECONDS
-from ..hiar_core.prompt_files import parse_timeline
-from ..hiar_core.timeline import Timeline
+from ..hiar_core.base.geometry import MAX_SECONDS
+from ..hiar_core.base.prompt_files import parse_timeline
+from ..hiar_core.interop.values import Conditioning, conditioning_of, embedding_of, with_events
+from ..hiar_core.job.request import Event, Mode, VideoRequest
+from . import host
 
-Conditioning = list[list[Any]]
 APPEND, REPLACE = "append", "replace"
-_EVENTS = "hiar_events"
-
-
-@dataclass(frozen=True)
-class _Event:
-    seconds: float
-    text: Tensor
-    append: bool
-    refresh: bool
-
-
-def encode(clip: Any, text: str) -> Tensor:
-    return _only(clip.encode_from_tokens_scheduled(clip.tokenize(text)))[0]
-
-
-def _tokens(text: Tensor) -> Tensor:
-    """[B, tokens, width] without its padding, which Conditioning (Concat) leaves in the middle."""
-    return text[:, text.ne(0).any(2).any(0)].cpu()
-
-
-def appended(standing: Tensor, event: Tensor, limit: int) -> Tensor:
-    """The standing prompt gives way to stay under `limit` tokens, so some padding is left."""
-    if event.shape[2] != standing.shape[2]:
-        raise ValueError("an event and its standing prompt need the same text encoder")
-    event, batch = _tokens(event), max(len(standing), len(event))
-    parts = (standing[:, : max(0, limit - 1 - event.shape[1])], event)
-    return torch.cat([part.expand(batch, -1, -1) for part in parts], 1)
-
-
-def timeline_of(
-    conditioning: Conditioning, limit: int, batch: int, start: float, notice: Callable[[str], None]
-) -> Timeline:
-    """Cut to `limit` tokens, for at least `batch` videos, with times counted from `start`."""
-    standing, extras = _only(conditioning)
-    standing = _tokens(standing)
-
-    def fitted(text: Tensor) -> Tensor:
-        if text.shape[1] > limit:
-            notice(f"A prompt of {text.shape[1]} tokens was cut to the model's {limit}.")
-        return text[:, :limit].expand(batch if len(text) == 1 else -1, -1, -1)
-
-    timeline = Timeline(fitted(standing), start)
-    for event in extras.get(_EVENTS, ()):
-        text = appended(standing, event.text, limit) if event.append else _tokens(event.text)
-        timeline.at(event.seconds, fitted(text), refresh=event.refresh)
-    return timeline
-
-
-def _only(conditioning: Conditioning) -> list[Any]:
-    if len(conditioning) != 1:
-        raise ValueError(
-            f"this CONDITIONING holds {len(conditioning)} prompts, and the HiAR nodes take one: "
-            "join them with Conditioning (Concat), or give them times with HiAR Prompt Event"
-        )
-    return conditioning[0]
-
-
-def _with_events(conditioning: Conditioning, events: Sequence[_Event]) -> Conditioning:
-    text, extras = _only(conditioning)
-    return [[text, extras | {_EVENTS: (*extras.get(_EVENTS, ()), *events)}]]
 
 
 def _event_inputs() -> list[io.Input]:
@@ -129,8 +66,9 @@ class HiARPromptEvent(io.ComfyNode):
         mode: str,
         refresh: bool,
     ) -> io.NodeOutput:
-        added = _Event(seconds, _only(event)[0], mode == APPEND, refresh)
-        return io.NodeOutput(_with_events(conditioning, [added]))
+        text = embedding_of(event, host.this_node().words("event"))
+        added = Event(seconds, text, "concat" if mode == APPEND else "replace", refresh)
+        return io.NodeOutput(with_events(conditioning, [added]))
 
 
 class HiARTextTimeline(io.ComfyNode):
@@ -163,15 +101,7 @@ class HiARTextTimeline(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, clip: Any, prompt: str, timeline: str, mode: str, refresh: bool
+        cls, clip: Any, prompt: str, timeline: str, mode: Mode, refresh: bool
     ) -> io.NodeOutput:
-        prompt, lines = prompt.strip(), parse_timeline(timeline.lstrip("\ufeff"))
-        if not prompt and lines[0].seconds:
-            raise ValueError("give a prompt, or start the timeline with a line at 0:00")
-        before = prompt if mode == APPEND else ""
-        events = [
-            _Event(seconds, encode(clip, f"{before} {text}".strip()), False, refresh)
-            for seconds, text in lines
-        ]
-        standing = encode(clip, prompt) if prompt else events[0].text
-        return io.NodeOutput(_with_events([[standing, {}]], events))
+        events = [Event(*line, mode, refresh) for line in parse_timeline(timeline.lstrip("\ufeff"))]
+        return io.NodeOutput(conditioning_of(VideoRequest(prompt.strip(), events=events), clip))

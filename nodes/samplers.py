@@ -1,20 +1,17 @@
 """The sampler nodes, from stock CONDITIONING to stock LATENT."""
 
-from contextlib import closing
 from typing import Any
 
-import torch
 from comfy_api.latest import io
 
-from ..hiar_core.geometry import MAX_BATCH, MAX_SECONDS
-from ..hiar_core.sampler import stream
+from ..hiar_core.base.geometry import MAX_BATCH, MAX_SECONDS
+from ..hiar_core.interop.sampler_inputs import EIGHT_BIT, OFFLOAD, SamplerInputs
+from ..hiar_core.interop.values import to_latent
 from ..hiar_core.wan.attention import KERNELS
-from .copies import ALL
-from .job import EIGHT_BIT, OFFLOAD, Job, Request
-from .latents import to_latent
-from .live import Live
-from .policy import PolicyType
-from .videos import size_inputs
+from . import host
+from .fields import ADVANCED, PolicyType, size_inputs
+from .live import NodePreview, shown
+from .parts import ALL, HostLoader
 
 MAX_SEED = 2**53 - 1  # the largest whole number that a browser holds exactly
 DEVICES_TOOLTIP = "A list such as cuda:0, cuda:1, or all. Any number, equal or not."
@@ -55,31 +52,30 @@ def first_inputs(seconds: float, least: float, meaning: str) -> list[io.Input]:
 
 
 def last_inputs() -> list[io.Input]:
-    advanced = {"optional": True, "advanced": True}
     return [
         io.Boolean.Input(
             "live_view",
             default=True,
             tooltip="Play the video in this node as it forms. It never changes the result.",
-            **advanced,
+            **ADVANCED,
         ),
         io.Boolean.Input(
             "compile",
             default=False,
             tooltip="Compile the layers, which pays on long runs. Needs Triton or a C++ compiler.",
-            **advanced,
+            **ADVANCED,
         ),
         io.Combo.Input(
             "offload",
             options=list(OFFLOAD),
             tooltip="Keep the cache in system memory. auto moves only what does not fit.",
-            **advanced,
+            **ADVANCED,
         ),
         io.Combo.Input(
             "attention",
             options=["auto", *(kernel.name for kernel in KERNELS if not kernel.lossy), EIGHT_BIT],
             tooltip="auto is the fastest exact kernel present, or 8bit in the loader's fast mode.",
-            **advanced,
+            **ADVANCED,
         ),
         io.Conditioning.Input(
             "negative",
@@ -116,9 +112,8 @@ def _schema(node_id: str, name: str, description: str, own: io.Input) -> io.Sche
                 default=1,
                 min=1,
                 max=MAX_BATCH,
-                optional=True,
-                advanced=True,
                 tooltip="Videos made together. Video i uses seed + i.",
+                **ADVANCED,
             ),
             *last_inputs(),
         ],
@@ -127,15 +122,11 @@ def _schema(node_id: str, name: str, description: str, own: io.Input) -> io.Sche
     )
 
 
-def _sample(live_view: bool = True, **inputs: Any) -> io.NodeOutput:
-    with Live(live_view) as live:
-        job = Job(Request(**inputs), live)
-        with (
-            job.loaded(job.plan()) as (models, text, options),
-            closing(stream(models, text, shape=job.work.shape, **options)) as blocks,
-        ):
-            latents = torch.cat(list(blocks), 2)
-    return io.NodeOutput(to_latent(latents, job.cut), ui=live.summary())
+def _sample(inputs: SamplerInputs) -> io.NodeOutput:
+    loader = HostLoader(inputs)
+    with NodePreview(inputs.live_view, loader.loaded.draft or host.wan_draft) as preview:
+        video = loader.plan(preview).latents(preview)
+    return io.NodeOutput(to_latent(video), ui=shown(preview.notes))
 
 
 class HiARSampler(io.ComfyNode):
@@ -152,7 +143,7 @@ class HiARSampler(io.ComfyNode):
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
-        return _sample(**inputs)
+        return _sample(SamplerInputs(**inputs))
 
 
 class HiARPipelineSampler(io.ComfyNode):
@@ -167,4 +158,4 @@ class HiARPipelineSampler(io.ComfyNode):
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
-        return _sample(order="auto", **inputs)
+        return _sample(SamplerInputs(**inputs))

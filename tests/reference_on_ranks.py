@@ -7,11 +7,12 @@ from reference_cases import CASES, TINY_CASES, case_arguments, tiny_model
 from safetensors.torch import save_file
 
 from hiar_core import stream
-from hiar_core.cli.crew import assemble
-from hiar_core.workload import Workload
+from hiar_core.memory.workload import Workload
+from hiar_core.placement import place
+from hiar_core.runtime.world import join_world
 
 model, results = tiny_model(), {}
-with assemble(["cpu"], "gloo") as crew:
+with join_world(["cpu"]) as world:
     for name in (name for name in TINY_CASES if CASES[name]["context"] != "clean"):
         case = case_arguments(name)
         work = Workload(
@@ -20,9 +21,10 @@ with assemble(["cpu"], "gloo") as crew:
             config=case["config"],
             shape=case["shape"],
         )
-        placement = crew.place(work, 0, "auto", None)
-        assert len(placement.shares) == len(crew.ranks)
-        if blocks := list(stream(model, **case, placement=placement, ranks=crew.ranks)):
+        have = world.resources(0, work.dtype)
+        placement = place(work, have.devices, have.free, host_free=have.host_free)
+        assert len(placement.assignments) == world.size
+        if blocks := list(stream(model, **case, placement=placement, ranks=world.pipeline)):
             results[name] = torch.cat(blocks, 2)
 if results:
     save_file(results, sys.argv[1])

@@ -13,9 +13,9 @@ from torch._dynamo.testing import CompileCounter
 from torch.nn.attention import SDPBackend
 
 from hiar_core import SamplerConfig, Timeline, sample, stream
-from hiar_core.fp8 import quantise
 from hiar_core.wan import attention, tiled_attention
 from hiar_core.wan.attention import SDPA, Kernel, choose_kernel, prioritised
+from hiar_core.wan.fp8 import quantise
 
 MODEL, TEXT, CPU = small_model(), small_text(), torch.device("cpu")
 
@@ -42,7 +42,7 @@ def test_all_is_compiled_at_warm_up_without_a_graph_break(backend, devices):
         "prefix": torch.ones(1, 16, 7, 2, 4),
     }
     blocks = stream(MODEL, timeline, **arguments, compile=True, devices=["cpu"] * devices)
-    assert counter.frame_count == 4 * devices  # two halves, for one block and for a fused pair
+    assert counter.frame_count == 4 * devices  # two functions, for one block and for a fused pair
     ours = torch.cat(list(blocks), 2)
     assert counter.frame_count == 4 * devices
     assert relative_error(ours, sample(MODEL, timeline, **arguments)) < 1e-5

@@ -7,22 +7,23 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from counting import Counter, count_layer
 from hypothesis import given
 from hypothesis import strategies as st
 from seeded_models import small_model, small_text
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from hiar_core import SamplerConfig, Timeline, placement, run, stream, worker
-from hiar_core.bench.counting import Counter, count_layer
-from hiar_core.codec import DecoderMemory
+from hiar_core import SamplerConfig, Timeline, placement, stream
+from hiar_core.base.codec import DecoderMemory
+from hiar_core.base.geometry import WAN21
 from hiar_core.flow import seeded_noise
-from hiar_core.geometry import latent_size
-from hiar_core.memory import estimate, parameter_count, plan
-from hiar_core.placement import Share, place
-from hiar_core.wan.transformer import Architecture, WanTransformer
+from hiar_core.memory.estimate import estimate, plan_memory
+from hiar_core.memory.workload import Workload
+from hiar_core.placement import DeviceAssignment, place
+from hiar_core.runtime import run, worker
+from hiar_core.wan.transformer import Architecture, WanTransformer, parameter_count
 from hiar_core.wan.vae import WanVAE
-from hiar_core.workload import Workload
 
 GIB, CPU = 2**30, torch.device("cpu")
 WEIGHTS = 2 * parameter_count(Architecture())
@@ -42,7 +43,7 @@ def with_decoder(work):
 
 
 def on_card(gibibytes, work=WORK, host=64 * GIB, **options):
-    return plan(with_decoder(work), gibibytes * GIB - WEIGHTS - CONTEXT, host, **options)
+    return plan_memory(with_decoder(work), gibibytes * GIB - WEIGHTS - CONTEXT, host, **options)
 
 
 def test_each_card_gets_the_plan_that_suits_it():
@@ -74,12 +75,12 @@ def test_a_video_whose_latents_outgrow_host_memory_streams_instead():
 def test_when_nothing_fits_the_size_and_window_named_do():
     tight = {"free": 2 * GIB, "host_free": 2 * GIB}
     with pytest.raises(MemoryError, match="Not enough memory for 832x480") as refusal:
-        plan(WORK, **tight)
+        plan_memory(WORK, **tight)
     width, height, window = map(
         int, re.search(r"size (\d+)x(\d+) .* of (\d+)", str(refusal.value)).groups()
     )
-    assert plan(replace(WORK, shape=(81, *latent_size(width, height))), **tight)
-    assert plan(replace(WORK, config=SamplerConfig(window_frames=window)), **tight)
+    assert plan_memory(replace(WORK, shape=(81, *WAN21.latent_size(width, height))), **tight)
+    assert plan_memory(replace(WORK, config=SamplerConfig(window_frames=window)), **tight)
     with pytest.raises(MemoryError, match="the order step_first"):
         on_card(12, host=8 * GIB, order="block_first")
 
@@ -115,7 +116,7 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_counted_one(
     with torch.device("meta"):
         model = WanTransformer(work.architecture).bfloat16()
     job = run.Run(work=work, timeline=Timeline(torch.ones(1, 9, 4096)), noise=seeded_noise(0))
-    share = Share(0, model.device, work.config.stages, predicted)
+    share = DeviceAssignment(0, model.device, work.config.stages, predicted)
     with FakeTensorMode(allow_non_fake_inputs=True), Counter(model.device) as counted:
         blocks = list(worker.Worker(job, model, share, lambda _: None)(job.blocks()))
     assert len(blocks) == work.blocks
@@ -139,8 +140,8 @@ def test_the_flops_of_a_pass_are_those_that_torch_counts():
 
 def dealt(count, work=WORK, free=None, speeds=None):
     found = place(work, [CPU] * count, free or [80 * GIB] * count, speeds=speeds)
-    steps = {share.slot: len(share.steps) for share in found.shares}
-    return [steps.get(slot, 0) for slot in range(count)], found.decode_slot
+    steps = {share.index: len(share.steps) for share in found.assignments}
+    return [steps.get(slot, 0) for slot in range(count)], found.decoder_index
 
 
 def test_steps_are_shared_out_by_speed_and_memory_and_a_spare_device_decodes():
@@ -176,5 +177,5 @@ def test_room_is_left_for_a_decoder_that_is_named(monkeypatch):
 
 def test_in_a_pipeline_the_decoder_works_during_the_passes():
     work = with_decoder(WORK)
-    first, last = (share.plan for share in place(work, [CPU] * 2, [80 * GIB] * 2).shares)
+    first, last = (share.plan for share in place(work, [CPU] * 2, [80 * GIB] * 2).assignments)
     assert last.device_bytes == first.device_bytes + sum(work.decoder)

@@ -10,12 +10,14 @@ from reference_cases import CASES, OUTPUTS, TINY_CASES, bound, case_arguments, t
 from seeded_models import relative_error, small_model, small_text
 from torch._subclasses import FakeTensorMode
 
-from hiar_core import SamplerConfig, Timeline, rings, run, sample, stream, worker
+from hiar_core import SamplerConfig, Timeline, sample, stream
 from hiar_core.flow import seeded_noise
-from hiar_core.memory import estimate
-from hiar_core.placement import Placement, Share
-from hiar_core.sampler import _copy_to
-from hiar_core.workload import Workload
+from hiar_core.memory.estimate import estimate
+from hiar_core.memory.workload import Workload
+from hiar_core.placement import DeviceAssignment, Placement
+from hiar_core.runtime import run, worker
+from hiar_core.runtime.sampler import _copy_to
+from hiar_core.sampling.kv_storage import KVStorage
 
 MODEL, TEXT = small_model(), small_text()
 
@@ -23,8 +25,8 @@ MODEL, TEXT = small_model(), small_text()
 @pytest.fixture
 def live_rings(monkeypatch):
     """Checks after the test that no thread and no cache is left."""
-    threads, alive, make = threading.active_count(), weakref.WeakSet(), rings.Rings.__init__
-    monkeypatch.setattr(rings.Rings, "__init__", lambda r, *a: (alive.add(r), make(r, *a))[1])
+    threads, alive, make = threading.active_count(), weakref.WeakSet(), KVStorage.__init__
+    monkeypatch.setattr(KVStorage, "__init__", lambda r, *a: (alive.add(r), make(r, *a))[1])
     yield alive
     gc.collect()
     assert (threading.active_count(), len(alive)) == (threads, 0)
@@ -48,20 +50,20 @@ def test_a_pipeline_gives_the_bits_of_one_device_under_inference_mode(options, l
 def test_the_cells_of_an_anti_diagonal_run_at_the_same_time():
     together, met = threading.Barrier(4, timeout=30), []
 
-    def on_step(cell):
-        if cell.block + cell.step == 4:
-            met.append((together.wait() >= 0, cell.slot, cell.step))
+    def on_step(event):
+        if event.block + event.step == 4:
+            met.append((together.wait() >= 0, event.device_index, event.step))
 
     sample(MODEL, TEXT, shape=(24, 2, 2), devices=["cpu"] * 4, on_step=on_step)
     assert sorted(met) == [(True, step, step) for step in range(4)]
 
 
 def test_an_idle_consumer_holds_the_pipeline_back_and_closing_ends_it(live_rings):
-    cells = []
-    blocks = stream(MODEL, TEXT, shape=(None, 2, 2), devices=["cpu"] * 4, on_step=cells.append)
+    events = []
+    blocks = stream(MODEL, TEXT, shape=(None, 2, 2), devices=["cpu"] * 4, on_step=events.append)
     next(blocks)
     time.sleep(0.5)
-    assert max(cell.block for cell in cells) <= 4 * 3
+    assert max(event.block for event in events) <= 4 * 3
     blocks.close()
 
 
@@ -72,8 +74,8 @@ class Interrupt(BaseException):
 @pytest.mark.parametrize("kind", [RuntimeError, Interrupt])
 @pytest.mark.parametrize("step", range(4))
 def test_a_failure_in_any_stage_ends_the_run_with_that_error(step, kind, live_rings):
-    def on_step(cell):
-        if (cell.block, cell.step) == (20, step):
+    def on_step(event):
+        if (event.block, event.step) == (20, step):
             raise kind("the original")
 
     blocks = []
@@ -108,9 +110,11 @@ def test_no_tensor_is_on_the_wrong_device(host_layers, monkeypatch):
     with FakeTensorMode(allow_non_fake_inputs=True):
         blocks = job.blocks()
         for slot, model in enumerate(models):
-            share = Share(slot, model.device, config.stages[2 * slot : 2 * slot + 2], plan)
+            share = DeviceAssignment(
+                slot, model.device, config.stages[2 * slot : 2 * slot + 2], plan
+            )
             blocks = worker.Worker(
-                job, model, share, lambda c: seen.add((c.slot, c.estimate.device))
+                job, model, share, lambda c: seen.add((c.device_index, c.estimate.device))
             )(blocks)
         assert [block.latents.device.type for block in blocks] == ["cpu"] * 5
     assert seen == set(enumerate(devices))
@@ -118,15 +122,17 @@ def test_no_tensor_is_on_the_wrong_device(host_layers, monkeypatch):
 
 
 def test_blocks_that_wait_for_the_decoder_outlive_a_cancel_and_the_cache_does_not(live_rings):
-    def on_step(cell):
-        if (cell.block, cell.step) == (3, 3):
+    def on_step(event):
+        if (event.block, event.step) == (3, 3):
             raise Interrupt
 
     config, blocks = SamplerConfig(), []
     work = Workload(
         architecture=MODEL.architecture, dtype=MODEL.dtype, config=config, shape=(15, 2, 2)
     )
-    share = Share(0, MODEL.device, config.stages, estimate(work, "step_first", 4, decode_last=True))
+    share = DeviceAssignment(
+        0, MODEL.device, config.stages, estimate(work, "step_first", 4, decode_last=True)
+    )
     with pytest.raises(Interrupt):
         for block in stream(
             MODEL, TEXT, shape=work.shape, placement=Placement([share], 0), on_step=on_step

@@ -8,8 +8,8 @@ from seeded_models import small_model, small_text
 from seeded_parts import seeded_tiny, seeded_vae
 
 from hiar_core import SamplerConfig, Timeline, sample
+from hiar_core.base.geometry import WAN21
 from hiar_core.flow import seeded_noise
-from hiar_core.geometry import video_frames
 from hiar_core.render import encode_ending, stream_frames
 
 MODEL, TEXT, VAE = small_model(layers=1), small_text(), seeded_vae()
@@ -33,6 +33,8 @@ def test_exactly_the_frames_asked_for_come_out(skip, frames):
 class Recording:
     """A codec whose latents are the numbers of the frames that they end on."""
 
+    latent_format = WAN21
+
     def encoding(self):
         return lambda frames: frames[:, -1].view(1, 1, 1, 1, 1)
 
@@ -42,7 +44,7 @@ def test_a_continuation_s_prefix_ends_on_the_last_frame_and_skips_none(count, bl
     frames = (torch.tensor([[[n]]]) for n in range(count))
     config = SamplerConfig(block_frames=block)
     ends = encode_ending(Recording(), frames, config).flatten().tolist()
-    assert ends == list(range(count - video_frames(len(ends)), count, 4))
+    assert ends == list(range(count - WAN21.video_frames(len(ends)), count, 4))
     assert len(ends) < block or len(ends) % block == 0
     assert len(ends) <= config.window_frames - block
 
@@ -63,13 +65,13 @@ def test_overlap_restarts_each_window_from_a_re_encoded_frame():
 
 
 def test_under_overlap_times_and_progress_count_from_the_start_of_the_video():
-    cells = []
+    events = []
     plain = rendered(frames=81, overlap=3)
     changed = rendered(
-        Timeline(TEXT).at(2.5, small_text(1)), frames=81, overlap=3, on_step=cells.append
+        Timeline(TEXT).at(2.5, small_text(1)), frames=81, overlap=3, on_step=events.append
     )
     assert next(f for f in range(81) if not torch.equal(plain[:, f], changed[:, f])) == 45
-    assert [(cell.block, cell.blocks) for cell in cells[::4]] == [(n, 7) for n in range(7)]
+    assert [(event.block, event.blocks) for event in events[::4]] == [(n, 7) for n in range(7)]
 
 
 def test_overlap_refuses_a_decoder_that_cannot_encode():

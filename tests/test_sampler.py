@@ -12,13 +12,13 @@ from seeded_models import relative_error, small_model, small_text
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hiar_core import SamplerConfig, load_model, sample, stream
-from hiar_core.block import Block
-from hiar_core.cache import block_causal
 from hiar_core.checkpoints import Card, save_model
 from hiar_core.config import shifted_timesteps
-from hiar_core.denoiser import Denoiser
 from hiar_core.flow import seeded_noise
-from hiar_core.stage import Stage
+from hiar_core.sampling.block import Block
+from hiar_core.sampling.denoiser import Denoiser
+from hiar_core.sampling.kv_cache import block_causal
+from hiar_core.sampling.stage import Stage
 
 MODEL, TEXT = small_model(), small_text()
 SHORT_WINDOW = SamplerConfig(window_frames=9)
@@ -154,13 +154,13 @@ def test_given_frames_are_labelled_with_the_level_that_they_have(seen, expected)
 def test_the_first_block_can_have_a_schedule_of_its_own():
     four = SamplerConfig(context="clean", block_frames=1)
     one = replace(four, timesteps=(1000,), clean_blocks=1, clean_timesteps=four.timesteps)
-    first, cells = sample(MODEL, TEXT, shape=(1, 2, 2), config=four), []
+    first, events = sample(MODEL, TEXT, shape=(1, 2, 2), config=four), []
     expected = sample(
         MODEL, TEXT, shape=(4, 2, 2), config=replace(one, clean_blocks=0), prefix=first
     )
-    video = sample(MODEL, TEXT, shape=(4, 2, 2), config=one, on_step=cells.append)
+    video = sample(MODEL, TEXT, shape=(4, 2, 2), config=one, on_step=events.append)
     assert relative_error(video, expected) < 1e-5
-    assert [(cell.block, cell.step) for cell in cells] == [(n, 0) for n in range(4)]
+    assert [(event.block, event.step) for event in events] == [(n, 0) for n in range(4)]
 
 
 def test_video_to_video_starts_from_the_source_noised_to_a_later_step():
@@ -250,11 +250,11 @@ def test_impossible_settings_are_refused_by_name(changes):
 
 @pytest.mark.parametrize("order", ["step_first", "block_first"])
 def test_a_nan_stops_the_run_at_the_first_step(order):
-    model, cells = small_model(), []
+    model, events = small_model(), []
     model.blocks[0].ffn[0].weight[0, 0] = math.nan
     with pytest.raises(FloatingPointError, match=r"Block 0 .* step 1 .*LoRA"):
-        sample(model, TEXT, shape=(30, 2, 2), order=order, on_step=cells.append)
-    assert len(cells) == 1
+        sample(model, TEXT, shape=(30, 2, 2), order=order, on_step=events.append)
+    assert len(events) == 1
 
 
 def test_a_model_that_is_known_to_need_another_sampler_is_refused(tmp_path):
@@ -277,5 +277,5 @@ def test_no_float64_tensor_reaches_the_device_for_apple_gpus_have_none():
     denoiser = Denoiser(small_model().to("meta"))
     stage = Stage(denoiser, SamplerConfig(), range(4), seeded_noise(0), None)
     with Watch():
-        stage(Block(0, torch.ones(1, 16, 3, 2, 2), TEXT))
+        list(stage([Block(0, torch.ones(1, 16, 3, 2, 2), TEXT)]))
     assert dtypes == {torch.float32, torch.complex64}

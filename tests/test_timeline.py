@@ -6,9 +6,9 @@ from plain_sampler import plain_sample
 from seeded_models import relative_error, small_model, small_text
 
 from hiar_core import SamplerConfig, Timeline, sample, stream
+from hiar_core.base.geometry import WAN21
+from hiar_core.base.prompt_files import TimedText, parse_timeline, read_prompts, read_text
 from hiar_core.flow import seeded_noise
-from hiar_core.geometry import FPS, video_frames
-from hiar_core.prompt_files import Event, parse_timeline, read_prompts, read_text
 
 MODEL, OLD, NEW = small_model(), small_text(0), small_text(1)
 SHAPE = (24, 2, 2)
@@ -19,7 +19,7 @@ def test_a_prompt_takes_over_at_the_first_block_from_its_time_on(seconds, refres
     plain = sample(MODEL, OLD, shape=SHAPE)
     changed = sample(MODEL, Timeline(OLD).at(seconds, NEW, refresh=refresh), shape=SHAPE)
     first = next(f for f in range(24) if not torch.equal(plain[:, :, f], changed[:, :, f]))
-    assert video_frames(first - 3) < seconds * FPS <= video_frames(first)
+    assert WAN21.video_frames(first - 3) < seconds * WAN21.fps <= WAN21.video_frames(first)
 
 
 @pytest.mark.parametrize("context", ["matched", "input", "clean"])
@@ -63,7 +63,7 @@ def test_a_running_stream_takes_a_new_prompt_from_the_second_that_it_names():
     blocks = [next(endless) for _ in range(3)]
     seconds = timeline.change(NEW)
     blocks += [next(endless) for _ in range(5)]
-    assert seconds == video_frames(9) / FPS
+    assert seconds == WAN21.video_frames(9) / WAN21.fps
     assert torch.equal(
         torch.cat(blocks, 2), sample(MODEL, Timeline(OLD).at(seconds, NEW), shape=SHAPE)
     )
@@ -81,8 +81,8 @@ def test_a_running_stream_takes_a_new_prompt_from_the_second_that_it_names():
 )
 def test_a_time_may_be_written_as_people_write_it(line):
     assert parse_timeline(f"# a note\n\n  {line}  \n0:00 first") == [
-        Event(0, "first"),
-        Event(65.5, "猫 jumps"),
+        TimedText(0, "first"),
+        TimedText(65.5, "猫 jumps"),
     ]
 
 
@@ -121,14 +121,16 @@ def test_the_end_of_a_time_is_never_taken_for_the_start_of_its_prompt(line):
 def test_times_count_from_the_start_that_is_given():
     first, second = torch.zeros(1), torch.ones(1)
     timeline = Timeline(first, start=33 / 16).at(0, second).at(9, second)
-    assert timeline.take(6, 3)[0] is first and timeline.take(9, 3)[0] is second
-    assert (timeline.unused(3, 5), timeline.change(first)) == ([9], 0.75)
+    assert timeline.take(6, 3, WAN21)[0] is first and timeline.take(9, 3, WAN21)[0] is second
+    assert (timeline.unused(3, 5, WAN21), timeline.change(first)) == ([9], 0.75)
 
 
 @given(st.lists(st.integers(1, 120), min_size=1, max_size=5, unique=True), st.integers(1, 4))
 def test_exactly_the_prompts_that_no_block_takes_are_reported(frames, block):
-    timeline, texts = Timeline(OLD), {frame / FPS: NEW.clone() for frame in sorted(frames)}
+    timeline, texts = Timeline(OLD), {frame / WAN21.fps: NEW.clone() for frame in sorted(frames)}
     for seconds, text in texts.items():
         timeline.at(seconds, text)
-    taken = {id(timeline.take(n * block, block)[0]) for n in range(7)}
-    assert timeline.unused(block, 7) == [s for s, text in texts.items() if id(text) not in taken]
+    taken = {id(timeline.take(n * block, block, WAN21)[0]) for n in range(7)}
+    assert timeline.unused(block, 7, WAN21) == [
+        s for s, text in texts.items() if id(text) not in taken
+    ]

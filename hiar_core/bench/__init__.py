@@ -1,1 +1,1 @@
-"""`hiar bench`: timings and counts on seeded weights."""
+"""`hiar bench`: timings on seeded weights."""

@@ -1,15 +1,15 @@
 """Several devices: how busy each step keeps its device, and the picture of it."""
 
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..devices import synchronize
-from ..geometry import TIME_STRIDE
+from ..base.devices import synchronize
+from ..memory.workload import Workload
 from ..placement import Placement
-from ..run import Cell
-from ..sampler import stream
+from ..runtime.run import StepEvent
+from ..runtime.sampler import stream
 from ..wan.transformer import WanTransformer
-from ..workload import Workload
 from .subjects import seeded_text
 
 CHART_COLUMNS = 96
@@ -18,25 +18,35 @@ CHART_COLUMNS = 96
 class Span(NamedTuple):
     block: int
     step: int
-    slot: int
+    device: int
     began: float
     ended: float
 
 
 def record(
-    model: WanTransformer, work: Workload, placement: Placement, **options: Any
+    model: WanTransformer, work: Workload, placement: Placement, compile: bool, ranks: Sequence[int]
 ) -> list[Span]:
     """The steps that this process takes in one run, in seconds from its start."""
     spans: list[Span] = []
 
-    def on_step(cell: Cell) -> None:
-        if cell.began is not None:
-            synchronize(cell.estimate.device)
-            spans.append(Span(cell.block, cell.step, cell.slot, cell.began, time.perf_counter()))
+    def on_step(event: StepEvent) -> None:
+        if event.began is not None:
+            synchronize(event.estimate.device)
+            spans.append(
+                Span(event.block, event.step, event.device_index, event.began, time.perf_counter())
+            )
 
     text = seeded_text(model.architecture)
-    options |= {"config": work.config, "placement": placement, "on_step": on_step}
-    blocks = stream(model, text, shape=work.shape, **options)
+    blocks = stream(
+        model,
+        text,
+        shape=work.shape,
+        config=work.config,
+        placement=placement,
+        compile=compile,
+        ranks=ranks,
+        on_step=on_step,
+    )
     start = time.perf_counter()
     for _ in blocks:
         pass
@@ -45,9 +55,9 @@ def record(
 
 def summary(work: Workload, alone: list[Span], together: list[Span]) -> dict[str, Any]:
     one, many = (max(span.ended for span in spans) for spans in (alone, together))
-    blocks, used = work.blocks or 0, len({span.slot for span in together})
-    slots = {span.step: span.slot for span in together}
-    frames = blocks * work.config.block_frames * TIME_STRIDE
+    blocks, used = work.blocks or 0, len({span.device for span in together})
+    devices = {span.step: span.device for span in together}
+    frames = blocks * work.block_video_frames
     return {
         "blocks": blocks,
         "fps": frames / many,
@@ -57,10 +67,10 @@ def summary(work: Workload, alone: list[Span], together: list[Span]) -> dict[str
         "stages": [
             {
                 "step": step,
-                "slot": slots[step],
+                "device": devices[step],
                 "busy": sum(s.ended - s.began for s in together if s.step == step) / many,
             }
-            for step in sorted(slots)
+            for step in sorted(devices)
         ],
         "timeline": [span._asdict() for span in sorted(together)],
     }
@@ -75,6 +85,6 @@ def chart(result: dict[str, Any]) -> str:
         for span in (span for span in result["timeline"] if span["step"] == stage["step"]):
             first, last = (round(span[end] / total * CHART_COLUMNS) for end in ("began", "ended"))
             marks[first:last] = str(span["block"] % 10) * (last - first)
-        label = f"step {stage['step'] + 1}, device {stage['slot']}, {stage['busy']:4.0%} busy"
+        label = f"step {stage['step'] + 1}, device {stage['device']}, {stage['busy']:4.0%} busy"
         rows.append(f"{label} |{''.join(marks)}|")
     return "\n".join([*rows, f"{'0':>{len(label) + 2}}{f'{total:.2f} s':>{CHART_COLUMNS}}"])

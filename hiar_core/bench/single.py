@@ -12,16 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codec import Decoder
-from ..devices import free_memory, synchronize
-from ..fp8 import quantise, why_no_fp8
-from ..geometry import TIME_STRIDE
+from ..base.codec import Decoder
+from ..base.devices import free_memory, synchronize
+from ..memory.workload import Workload
 from ..placement import place
-from ..run import Cell
-from ..sampler import stream
+from ..runtime.run import StepEvent
+from ..runtime.sampler import StreamOptions, stream
 from ..wan.attention import choose_kernel, present_kernels, works
+from ..wan.fp8 import quantise, why_no_fp8
 from ..wan.transformer import WanTransformer
-from ..workload import Workload
 from .subjects import seeded_text
 
 TIMED_BLOCKS = 3
@@ -39,18 +38,18 @@ class Variant:
 
 
 def variants(model: WanTransformer, compile: bool) -> Iterator[Variant]:
-    """Eager first, as the others' errors are against it, and FP8 last, as it changes the model."""
+    """The ways to time. Eager is first, as the reference, and FP8 last, as it changes the model."""
     where = (model.device, model.dtype)
     best = choose_kernel("auto", *where, model.architecture.head_dim)
     yield Variant("eager", compile=False)
     if compile:
         yield Variant("compiled")
-    others = [Variant("unfused", fuse=False)] + [Variant("cache in host", offload=True)] * (
-        model.device.type == "cuda"
-    )
+    others = [Variant("unfused", fuse=False)]
+    if model.device.type == "cuda":
+        others.append(Variant("cache in host", offload=True))
     for kernel in present_kernels(*where):
         if kernel != best and works(kernel, *where, model.architecture.head_dim):
-            name = f"attention {kernel.name}" + " (lossy)" * kernel.lossy
+            name = f"attention {kernel.name}{' (lossy)' if kernel.lossy else ''}"
             others.append(Variant(name, attention=kernel.name))
     fp8 = why_no_fp8(*where) is None
     if fp8:
@@ -94,25 +93,26 @@ def _time(
         decoder=decoder.decoding_memory(1, *size),
     )
     placement = place(work, [device], [free_memory(device)], offload=variant.offload)
-    plan, text = placement.shares[0].plan, seeded_text(model.architecture)
-    options: dict[str, Any] = {
+    plan, text = placement.assignments[0].plan, seeded_text(model.architecture)
+    options: StreamOptions = {
         "compile": variant.compile,
         "fuse": variant.fuse,
         "attention": variant.attention,
+        "config": config,
+        "placement": placement,
     }
 
     def run(blocks: int) -> tuple[list[float], list[float], float, list[Tensor], Tensor]:
         sampling, decoding, latents, first = [0.0] * blocks, [], [], 0.0
 
-        def on_step(cell: Cell) -> None:
+        def on_step(event: StepEvent) -> None:
             synchronize(device)
-            sampling[cell.block] += time.perf_counter() - (cell.began or 0)
+            sampling[event.block] += time.perf_counter() - (event.began or 0)
 
         decode = decoder.decoding(compile=variant.compile)
         shape = (blocks * config.block_frames, size[0], size[1])
-        finished = stream(
-            model, text, shape=shape, config=config, placement=placement, on_step=on_step, **options
-        )
+        options["on_step"] = on_step
+        finished = stream(model, text, shape=shape, **options)
         began = time.perf_counter()
         for block in finished:
             before = time.perf_counter()
@@ -131,7 +131,7 @@ def _time(
         "pass_ms": 1000 * block / work.passes,
         "block_ms": 1000 * block,
         "decode_ms": 1000 * decoded,
-        "fps": config.block_frames * TIME_STRIDE / (block + decoded),
+        "fps": work.block_video_frames / (block + decoded),
         "first_frames_s": first,
         "tflops": work.passes * work.pass_flops(config.window_frames) / block / 1e12,
         "peak_gb": memory["peak"] / 1e9,

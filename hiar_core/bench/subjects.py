@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..devices import without_weights
+from ..base.devices import without_weights
 from ..wan.tiny_vae import TinyDecoder
 from ..wan.transformer import Architecture, WanTransformer, empty_model
 from ..wan.vae import WanVAE
@@ -49,7 +49,7 @@ def seeded_text(architecture: Architecture) -> Tensor:
     )
 
 
-class Waiting(WanTransformer):
+class SleepingTransformer(WanTransformer):
     """Computes nothing and takes `seconds` a latent frame, so only the scheduler is measured."""
 
     def __init__(self, seconds: float) -> None:

@@ -3,9 +3,10 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
+from ..base.stored import dump_versioned, from_stored, load_versioned, parsing
 from ..config import SamplerConfig, check_choice
 from ..wan.transformer import Architecture
 
@@ -15,6 +16,8 @@ Role = Literal["student", "initialisation", "teacher", "unsupported"]
 
 @dataclass(frozen=True)
 class Card:
+    """A model card: how a model is sampled, which parts go with it, and its licence."""
+
     name: str
     settings: SamplerConfig | None = None
     """How the model is sampled; None where that is unknown or the samplers can't do it."""
@@ -30,10 +33,21 @@ class Card:
     base: str | None = None
     """For a LoRA, the name or path of the model that it was trained on."""
 
+    ALWAYS_STORED: ClassVar = (
+        *("name", "settings", "vae", "text_encoder", "size", "role", "licence"),
+        *("negative_prompt", "base"),
+    )
+    """The fields of format version 1. Do not add to these: see `base.stored.as_stored`."""
+
     def __post_init__(self) -> None:
         check_choice("role", self.role, Role)
         width, height = self.size
         object.__setattr__(self, "size", (int(width), int(height)))
+
+    @property
+    def is_known(self) -> bool:
+        """False for a file that says nothing of itself, and so needs a preset."""
+        return self.role != "student" or self.settings is not None
 
     def size_warning(self, size: tuple[int, int]) -> str | None:
         """What to tell a user who asks for far more or fewer pixels than the model has seen."""
@@ -45,11 +59,11 @@ class Card:
 
 
 def card_metadata(card: Card) -> dict[str, str]:
-    return {"format": "pt", "hiar": json.dumps({"version": FORMAT_VERSION, "card": asdict(card)})}
+    return {"format": "pt", "hiar": dump_versioned(FORMAT_VERSION, {"card": card})}
 
 
 def model_metadata(architecture: Architecture, card: Card) -> dict[str, str]:
-    """Ours, and the `config` from which ComfyUI builds its causal model."""
+    """A model's header: its card, and the `config` from which ComfyUI builds its causal model."""
     usual = Architecture()
     transformer: dict[str, int] = {"num_layers": architecture.layers}
     if card.role != "teacher":
@@ -65,15 +79,10 @@ def model_metadata(architecture: Architecture, card: Card) -> dict[str, str]:
 def stored_card(metadata: Mapping[str, str]) -> Card | None:
     if "hiar" not in metadata:
         return None
-    try:
-        stored = json.loads(metadata["hiar"])
-        if stored["version"] <= FORMAT_VERSION:
-            fields = dict(stored["card"])
-            settings = fields.pop("settings")
-            return Card(**fields, settings=None if settings is None else SamplerConfig(**settings))
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"its HiAR metadata is damaged ({error})") from error
-    raise ValueError(
-        f"it has format version {stored['version']}, and this release reads up to "
-        f"{FORMAT_VERSION}. Update ComfyUI-HiAR"
-    )
+    subject = "its HiAR metadata"
+    stored = load_versioned(metadata["hiar"], FORMAT_VERSION, subject)
+    with parsing(subject):
+        fields = dict(stored["card"])
+        if fields["settings"] is not None:
+            fields["settings"] = from_stored(SamplerConfig, fields["settings"], subject)
+        return from_stored(Card, fields, subject)

@@ -8,15 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..config import SamplerConfig
+from ..wan.quantisation import dequantised
 from ..wan.transformer import Architecture
 from .card import Card, model_metadata, stored_card
-from .hub import locate
+from .hub import SOURCES, locate
 from .identity import BY_NAME, recognise
 from .layouts import architecture_of, in_wan_layout, kind_of, stored_config, transformer_path
 from .lora import Lora, fit_lora, locate_base, lora_card
-from .presets import CARDS, NEEDS, PRESETS, WAN_NEGATIVE_PROMPT, preset_card
-from .quantisation import dequantised
+from .presets import CARDS, NEEDS, NEEDS_A_PRESET, UNKNOWN, preset_card, with_preset
 from .reading import Contents, model_files, naming, read_contents
 
 logger = logging.getLogger(__name__)
@@ -24,7 +23,6 @@ logger = logging.getLogger(__name__)
 LoraChoice = str | Path | tuple[str | Path, float]
 """A LoRA's file, alone for strength 1."""
 
-UNKNOWN = Card("unknown", negative_prompt=WAN_NEGATIVE_PROMPT)
 MAPPED_BYTES = 1 << 29
 
 
@@ -45,7 +43,7 @@ class Checkpoint:
     @property
     def preset(self) -> str | None:
         """The name of the card in force, or None for an unknown file."""
-        return None if self.card.role == "student" and not self.card.settings else self.card.name
+        return self.card.name if self.card.is_known else None
 
     @property
     def files(self) -> list[Path]:
@@ -87,13 +85,13 @@ class Checkpoint:
             yield name, weights[name]
 
     def choosing(self, preset: str | None, loras: Sequence[LoraChoice] = ()) -> "Checkpoint":
-        """With more LoRAs, and with the settings of `preset` if one is given."""
+        """This checkpoint with more LoRAs, and with the settings of `preset` if one is given."""
         checkpoint = self
         for choice in [loras] if isinstance(loras, str | Path) else loras:
             name, strength = (choice, 1.0) if isinstance(choice, str | Path) else choice
             path = locate(name)
             checkpoint = _with_lora(checkpoint, path, read_contents(path), strength)
-        return checkpoint if preset is None else _with_preset(checkpoint, preset_card(preset))
+        return checkpoint if preset is None else _with_preset(checkpoint, preset)
 
     def describe(self) -> str:
         """One line: the weights that were chosen, and the preset in force and why."""
@@ -109,30 +107,14 @@ class Checkpoint:
         if self.card.settings:
             return None
         if self.preset is None:
-            return (
-                "it is not a known file, and tensors can't tell these models apart. Choose the "
-                f"preset that it was trained for: {', '.join(PRESETS)}"
-            )
+            return NEEDS_A_PRESET
         problem = f"needs {NEEDS.get(self.preset, 'another sampler')}"
         if self.card.role == "teacher":
             problem = "is bidirectional: it can teach in training, but makes noise block by block"
-        return (
-            f"going by {self.evidence} it is {self.preset}, which {problem}. "
-            "Use a causal model such as hiar or self-forcing"
-            + ", or rename the file if it is one"
-            * (self.evidence == BY_NAME)
-        )
-
-    def sampler_settings(self) -> SamplerConfig:
-        if self.card.settings is None:
-            raise ValueError(f"{self.path}: {self.refusal()}")
-        if self.card.role == "initialisation":
-            logger.warning(
-                "%s is an initialisation for training, so expect poor video. It needs %s.",
-                self.path.name,
-                NEEDS.get(self.card.name, "distillation to become a finished model"),
-            )
-        return self.card.settings
+        advice = "Use a causal model such as hiar or self-forcing"
+        if self.evidence == BY_NAME:
+            advice += ", or rename the file if it is one"
+        return f"going by {self.evidence} it is {self.preset}, which {problem}. {advice}"
 
 
 def read_checkpoint(
@@ -143,9 +125,14 @@ def read_checkpoint(
     The card comes from `preset`, or else from the last LoRA that has one, the file's metadata,
     or its being a released file. A LoRA that records its base may be given as the model.
     """
-    if preset is not None:
-        preset_card(preset)  # a typing mistake should not wait for a download
+    check_preset_early(name_or_path, preset)
     return _read(locate(name_or_path)).choosing(preset, loras)
+
+
+def check_preset_early(name_or_path: str | Path, preset: str | None) -> None:
+    """Refuse a mistyped preset before a download. A local file may bring a name of its own."""
+    if preset is not None and name_or_path in SOURCES:
+        preset_card(preset)
 
 
 def _stamp(path: Path) -> list[tuple[int, int]]:
@@ -194,15 +181,12 @@ def _with_lora(base: Checkpoint, path: Path, contents: Contents, strength: float
     return replace(merged, card=card, evidence=f"the LoRA {path.name}")
 
 
-def _with_preset(checkpoint: Checkpoint, chosen: Card) -> Checkpoint:
+def _with_preset(checkpoint: Checkpoint, preset: str) -> Checkpoint:
     found = checkpoint.card
-    if checkpoint.preset and not found.settings:
-        return checkpoint  # no choice of settings makes an unrunnable model right
-    card = replace(found, name=chosen.name, settings=chosen.settings)
-    if chosen.role != "student" or found.role == "teacher":
-        card = replace(card, role=chosen.role)
-    if found.licence == UNKNOWN.licence:
-        card = replace(card, licence=f"as {chosen.name}, if it derives from that: {chosen.licence}")
-    overruled = checkpoint.preset not in (None, chosen.name)
-    evidence = "your choice" + f" ({checkpoint.evidence} says {found.name})" * overruled
+    card = with_preset(found, preset)
+    if card == found:
+        return checkpoint
+    evidence = "your choice"
+    if checkpoint.preset not in (None, preset):
+        evidence += f" ({checkpoint.evidence} says {found.name})"
     return replace(checkpoint, card=card, evidence=evidence)

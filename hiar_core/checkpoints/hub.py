@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
-from ..devices import readable_size
+from ..base.devices import readable_size
 from .reading import INDEX_SUFFIX, shard_names
 
 logger = logging.getLogger(__name__)

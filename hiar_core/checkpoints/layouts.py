@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..base.geometry import LATENT_FORMATS, PATCH
 from ..config import check_count
-from ..geometry import CHANNELS, PATCH
 from ..wan.transformer import Architecture, empty_model
 from .reading import json_object, read_json
 
@@ -76,7 +76,7 @@ def in_wan_layout(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
             raise ValueError(f"it holds {ours} twice, under different prefixes")
         tensors[ours] = tensor
     patch = tensors.get("patch_embedding.weight")
-    if patch is not None and patch.ndim == 2 and patch.shape[1] % PATCH**2 == 0:  # as a Linear
+    if patch is not None and patch.ndim == 2 and patch.shape[1] % PATCH**2 == 0:  # stored flat
         tensors["patch_embedding.weight"] = patch.unflatten(1, (-1, 1, PATCH, PATCH))
     return tensors
 
@@ -119,7 +119,7 @@ def architecture_of(weights: Mapping[str, Tensor], config: Mapping[str, Any]) ->
         return config.get(name, default)
 
     variant = _first_match(_VARIANTS, weights)
-    if not variant and (channels := side("patch_embedding.weight", 1)) != CHANNELS:
+    if not variant and (channels := side("patch_embedding.weight", 1)) not in LATENT_FORMATS:
         variant = f"a {channels}-channel (I2V, control or Wan2.2 5B)"
     if variant:
         raise ValueError(f"it is {variant} model; only Wan2.1 text-to-video models run here")
@@ -140,6 +140,7 @@ def architecture_of(weights: Mapping[str, Tensor], config: Mapping[str, Any]) ->
         head_dim=head_dim,
         text_dim=side("text_embedding.0.weight", 1),
         text_len=count("text_len", usual.text_len),
+        channels=channels,
     )
     check_weights(weights, architecture)
     return architecture

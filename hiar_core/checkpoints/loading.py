@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..devices import Device, default_dtype, find_device, free_memory, readable_size
+from ..base.devices import Device, default_dtype, find_device, free_memory, readable_size
 from ..wan.transformer import WanTransformer, empty_model
 from .checkpoint import Checkpoint, LoraChoice, read_checkpoint
 

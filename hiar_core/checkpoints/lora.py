@@ -32,7 +32,7 @@ class Lora:
     path: Path
     strength: float
     factors: dict[str, tuple[Tensor, Tensor, float]]
-    """By weight name: down [rank, in], up [out, rank], and the scale of their product."""
+    """Each weight's down [rank, in], up [out, rank] and the scale of their product, by name."""
     differences: dict[str, Tensor]
     """Whole changes by name, which extracted LoRAs carry for norms and biases."""
 

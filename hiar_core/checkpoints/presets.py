@@ -56,6 +56,12 @@ CARDS = {card.name: replace(card, negative_prompt=WAN_NEGATIVE_PROMPT) for card 
 PRESETS = {name: card for name, card in CARDS.items() if card.settings and card.role == "student"}
 """The finished models, whose settings a user can choose for any file."""
 
+UNKNOWN = Card("unknown", negative_prompt=WAN_NEGATIVE_PROMPT)
+NEEDS_A_PRESET = (
+    "it is not a known file, and tensors can't tell these models apart. Choose the preset that it "
+    f"was trained for: {', '.join(PRESETS)}"
+)
+
 NEEDS = {
     "longlive-base": "LongLive's LoRA: use the model name longlive, or add its lora.pt as a LoRA",
     "causal-forcing-ar-diffusion": "Causal Forcing's many-step guided sampler",
@@ -68,3 +74,17 @@ def preset_card(name: str) -> Card:
     if name not in CARDS:
         raise ValueError(f"there is no preset {name!r}; the presets are {', '.join(PRESETS)}")
     return CARDS[name]
+
+
+def with_preset(card: Card, preset: str) -> Card:
+    """`card` under the name and settings of `preset`, which may also be the card's own name."""
+    if preset == card.name and preset not in CARDS:
+        return card
+    chosen = preset_card(preset)
+    if card.is_known and not card.settings:
+        return card  # no choice of settings makes an unrunnable model right
+    role = chosen.role if chosen.role != "student" or card.role == "teacher" else card.role
+    licence = card.licence
+    if licence == UNKNOWN.licence:
+        licence = f"as {chosen.name}, if it derives from that: {chosen.licence}"
+    return replace(card, name=chosen.name, settings=chosen.settings, role=role, licence=licence)

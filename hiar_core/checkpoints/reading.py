@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .quantisation import with_layer_formats
+from ..wan.quantisation import with_layer_formats
 
 INDEX_SUFFIX = ".safetensors.index.json"
 ENTRIES = ("generator_ema", "generator", "generator_lora", "model", "state_dict", "module")
@@ -49,7 +49,7 @@ class Contents(NamedTuple):
     entry: str | None = None
     """The entry of a training container that the tensors came from."""
     others: tuple[str, ...] = ()
-    """Its entries that were left."""
+    """The container's other entries, which were not read."""
 
 
 def read_tensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..outputs import check_output
+from ..base.outputs import written_whole
+from ..wan.quantisation import dequantised
 from ..wan.transformer import Architecture
 from .card import Card, card_metadata, model_metadata
 from .layouts import check_weights, in_wan_layout, wan_name
-from .quantisation import dequantised
 from .reading import naming
 
 
@@ -56,18 +55,10 @@ def save_lora(
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], overwrite: bool
 ) -> None:
-    """The file appears whole or not at all."""
-    check_output(path, overwrite)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-        partial = Path(folder) / "weights"
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would leave it readable by its owner alone
+    """Write a safetensors file, which appears whole or not at all."""
+    with written_whole(path, overwrite) as partial:
+        plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         try:
             save_file(plain, partial, metadata)
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from error
-        partial.chmod(mode)
-        check_output(path, overwrite)
-        partial.replace(path)

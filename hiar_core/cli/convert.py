@@ -5,8 +5,9 @@ from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
 
-from ..outputs import check_output
-from .generate import Models, Precision
+from ..base.outputs import check_output
+from ..job.request import Precision
+from .generate import Models
 
 
 def main(
@@ -40,9 +41,9 @@ def main(
 
     import torch
 
+    from ..base.devices import readable_size
     from ..checkpoints import read_checkpoint, save_model
     from ..checkpoints.hub import locate
-    from ..devices import readable_size
 
     checkpoint = read_checkpoint(model, preset, loras)
     # A LoRA at strength 0 is not among the checkpoint's files.

@@ -4,10 +4,10 @@ import json as json_format
 from glob import glob
 from pathlib import Path
 
+from ..base.outputs import check_output
 from ..metrics import Learned, load_statistic, measure
 from ..metrics import plot as draw
 from ..metrics.chart import MAX_REPORTS
-from ..outputs import check_output
 
 
 def main(
@@ -38,7 +38,7 @@ def main(
         _check_plot(plot, len(videos), overwrite)
     extra = []
     if learned:
-        from ..devices import find_device
+        from ..base.devices import find_device
 
         extra = [load_statistic(name, find_device(device)) for name in dict.fromkeys(learned)]
     reports, rows, errors = {}, [], []
@@ -64,7 +64,7 @@ def main(
 
 
 def _files(path: Path) -> list[Path]:
-    """Windows shells leave a pattern as it is. What matches nothing fails later, by its name."""
+    """The videos of a folder or a pattern, which Windows shells do not expand, or else `path`."""
     from ..video.reader import VIDEO_SUFFIXES
 
     if path.is_dir():
@@ -75,7 +75,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _check_plot(plot: Path, videos: int, overwrite: bool) -> None:
-    """Before measuring, which can take minutes."""
+    """Refuse a plot that can't be made, before the measuring, which can take minutes."""
     if plot.suffix.lower() != ".png":
         raise ValueError(f"{plot}: the plot's name must end in .png")
     check_output(plot, overwrite)

@@ -1,21 +1,23 @@
-"""`hiar generate`: its options."""
+"""`hiar generate`: its options, and their translation into a request."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
 from tyro.conf import DisallowNone, OmitArgPrefixes, Positional, UseAppendAction, arg
 
-from ..config import Context, Order, PrefixContext, Update
-from ..outputs import DEFAULT_CRF
-
-DEFAULT_SECONDS = 20
-Precision = Literal["bfloat16", "float16", "float32"]
+from ..base.geometry import parse_size
+from ..base.outputs import DEFAULT_CRF
+from ..base.prompt_files import parse_timeline, read_prompts, read_text
+from ..config import Order, SamplerChanges
+from ..job.request import Event, Mode, Precision, RunOptions, VideoRequest
+from .destinations import list_entries, single_entry
 
 
 @dataclass(frozen=True)
 class Models:
-    """Each is a name, which is downloaded, or a path."""
+    """The models to use. Each is a name, which is downloaded, or a path."""
 
     model: str = "hiar"
     """The transformer: hiar, self-forcing, causvid, demo (no download), and so on, or a file."""
@@ -66,35 +68,8 @@ class Direction:
     """The negative prompt of a model with guidance."""
 
     @property
-    def inputs(self) -> dict[str, Path]:
-        named = {"image": self.image, "continue": self.continue_from, "source": self.source}
-        return {name: path for name, path in named.items() if path}
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """Changes to the model's own settings. Frames are latent frames, four to a second."""
-
-    timesteps: tuple[float, ...] | None = None
-    """The noise level of each step, falling from 1000."""
-    context: Context | None = None
-    """What a step sees of earlier blocks."""
-    context_timestep: float | None = None
-    """With clean context, the level that finished blocks are re-noised to."""
-    update: Update | None = None
-    """How a step reaches the next level."""
-    block_frames: int | None = None
-    """Frames denoised together."""
-    window_frames: int | None = None
-    """Frames that a block attends to."""
-    sink_frames: int | None = None
-    """Frames at the start that never leave the window."""
-    clean_blocks: int | None = None
-    """Blocks at the start that are made under clean context."""
-    prefix_context: PrefixContext | None = None
-    """How an image or a continued video is seen."""
-    guidance: float | None = None
-    """Classifier-free guidance, for many-step models."""
+    def mode(self) -> Mode:
+        return "replace" if self.replace else "append"
 
 
 @dataclass(frozen=True)
@@ -149,39 +124,103 @@ class Options:
     """H.264 quality, from 1 (best) to 51 (smallest)."""
     models: Models = field(default_factory=Models)
     direction: Direction = field(default_factory=Direction)
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplerChanges = field(default_factory=SamplerChanges)
     speed: Speed = field(default_factory=Speed)
 
     def __post_init__(self) -> None:
-        direction = self.direction
-        exclusive: list[dict[str, object]] = [
-            {"a prompt": self.prompt.strip(), "--prompts": self.prompts},
-            {"--endless": self.endless, "--seconds": self.seconds is not None},
-            {"--endless": self.endless, "--prompts": self.prompts},
-            {"--endless": self.endless, "--source": direction.source},
-            {"--interactive": direction.interactive, "--prompts": self.prompts},
-            {"--image": direction.image, "--continue": direction.continue_from},
-            {"--source": direction.source, "--continue": direction.continue_from},
-            {"--source": direction.source, "--overlap": direction.overlap},
-        ]
-        for pair in exclusive:
-            if all(pair.values()):
-                raise ValueError(f"give {' or '.join(pair)}, not both")
-        if not (self.prompt.strip() or self.prompts or direction.timeline):
+        """Check the options that only this command has. The request checks the rest."""
+        prompt = self.prompt.strip()
+        others = {
+            "a prompt": prompt,
+            "--endless": self.endless,
+            "--interactive": self.direction.interactive,
+        }
+        for name, given in others.items():
+            if given and self.prompts:
+                raise ValueError(f"give {name} or --prompts, not both")
+        if not (prompt or self.prompts or self.direction.timeline):
             raise ValueError(
                 'give a prompt before the options, as in: hiar generate "a red ball" --model demo'
             )
+        if prompt.lower().endswith(".txt") and os.path.isfile(prompt):  # noqa: PTH113  (never raises)
+            raise ValueError(
+                f"{prompt} is a file: for a video from each line, put --prompts before it"
+            )
         if self.vbench and not self.prompts:
             raise ValueError("--vbench needs a list of prompts: give --prompts")
-        if direction.denoise is not None and not direction.source:
-            raise ValueError("--denoise needs a video to start from: give --source")
+
+    def request(self, prompt: str) -> VideoRequest:
+        models, direction, speed = self.models, self.direction, self.speed
+        timeline = direction.timeline
+        lines = parse_timeline(read_text(timeline), str(timeline)) if timeline else []
+        return VideoRequest(
+            prompt,
+            events=[Event(*line, direction.mode, direction.refresh) for line in lines],
+            negative=direction.negative or None,
+            seconds=self.seconds,
+            endless=self.endless,
+            size=parse_size(self.size) if self.size else None,
+            seed=self.seed,
+            image=direction.image,
+            continue_from=direction.continue_from,
+            source=direction.source,
+            denoise=direction.denoise,
+            model=models.model,
+            preset=models.preset,
+            loras=models.loras,
+            vae=models.vae or None,
+            text_encoder=models.text_encoder or None,
+            sampler=self.sampling,
+            overlap=direction.overlap,
+            dtype=speed.dtype,
+            attention=speed.attention,
+            fp8=speed.fp8,
+            fast=speed.fast,
+            crf=self.crf,
+        )
+
+    def run_options(self) -> RunOptions:
+        speed = self.speed
+        return RunOptions(
+            devices=speed.devices,
+            order=speed.order,
+            offload=speed.offload,
+            compile=speed.compile,
+            fuse=speed.fuse,
+            interactive=self.direction.interactive,
+        )
 
 
 def main(options: Annotated[Options, OmitArgPrefixes, DisallowNone, arg(name="")]) -> None:
     """Make a video from a prompt."""
-    from .jobs import plan_jobs
+    # All that needs no model is checked before torch loads, so that a mistake is answered at once.
+    prompts = read_prompts(options.prompts) if options.prompts else [options.prompt.strip()]
+    request, output = options.request(prompts[0]), options.output and options.output.expanduser()
+    request.check_can_start()
+    if options.prompts:
+        entries = list_entries(request, prompts, output, options.vbench)
+    else:
+        entries = [single_entry(request, output, options.overwrite)]
 
-    jobs = plan_jobs(options)  # before torch loads, so that a mistake is answered at once
-    from .studio import make_videos
+    from torch import OutOfMemoryError
 
-    make_videos(options, jobs)
+    from ..job.file_loader import FileLoader
+    from ..job.planner import plan
+    from ..job.video_list import list_jobs
+    from ..runtime.world import join_world
+    from .terminal import Terminal
+
+    direction, is_list = options.direction, bool(options.prompts)
+    typing = (direction.mode, direction.refresh) if direction.interactive else None
+    with join_world(options.speed.devices, options.speed.backend) as world:
+        loader = FileLoader(world, options.models.fast_vae)
+        try:
+            planned = plan(request, options.run_options(), loader, videos=len(entries))
+            for job, path in list_jobs(planned, entries, is_list and not options.overwrite):
+                with Terminal(path, typing) as terminal:
+                    job.write(path, terminal, overwrite=options.overwrite or is_list)
+        except OutOfMemoryError as error:
+            raise MemoryError(
+                "The GPU ran out of memory, perhaps to another program. Close that, or try "
+                "--offload or a smaller --size."
+            ) from error

@@ -7,23 +7,23 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ..base.devices import dtype_name, readable_size
 from ..checkpoints.card import Card
 from ..checkpoints.checkpoint import read_checkpoint
 from ..checkpoints.hub import SOURCES, is_cached, locate
 from ..checkpoints.layouts import kind_of, transformer_path
 from ..checkpoints.lora import lora_card
 from ..checkpoints.presets import APACHE, CARDS, preset_card
-from ..checkpoints.quantisation import dequantised
 from ..checkpoints.reading import Contents, model_files, naming, read_contents
 from ..config import SamplerConfig
-from ..devices import readable_size
 from ..parts import codec_from_tensors
+from ..wan.quantisation import dequantised
 
 UMT5_EMBEDDING = (256384, 4096)
 
 
 def summarise(name_or_path: str, preset: str | None = None) -> dict[str, str]:
-    """Nothing is downloaded, and no weights are read."""
+    """Labels and their texts. Nothing is downloaded, and no weights are read."""
     if preset is not None:
         preset_card(preset)
     source = SOURCES.get(name_or_path)
@@ -44,7 +44,7 @@ def summarise(name_or_path: str, preset: str | None = None) -> dict[str, str]:
     size = sum(file.stat().st_size for file in model_files(path))
     return {
         "file": f"{path} ({readable_size(size)})",
-        "tensors": _census(weights.stored.values()) + ", scaled" * bool(weights.scales),
+        "tensors": _census(weights.stored.values()) + (", scaled" if weights.scales else ""),
         **lines,
     }
 
@@ -52,7 +52,7 @@ def summarise(name_or_path: str, preset: str | None = None) -> dict[str, str]:
 def _census(tensors: Collection[Tensor]) -> str:
     counts = Counter[str]()
     for tensor in tensors:
-        counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+        counts[dtype_name(tensor.dtype)] += tensor.numel()
     dtypes = " and ".join(dtype for dtype, _ in counts.most_common())
     return f"{len(tensors)} with {counts.total():,} values, in {dtypes}"
 

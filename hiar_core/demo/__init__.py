@@ -1,1 +1,1 @@
-"""A small model that ships in the package, with its world, codec and vocabulary."""
+"""The demo model's weights, the world that it was trained on, and the tools that measure it."""

@@ -10,18 +10,18 @@ from torch import Tensor
 from .world import COLOURS
 
 MIN_CHROMA = 90
-"""About half a ball's, so that the outline falls in the middle of a soft edge."""
+"""The least chroma inside a ball: half its own, so that the outline is mid-way in a soft edge."""
 MIN_RADIUS = 3
 
 
 @dataclass(frozen=True)
 class Track:
-    """Each field has a row for each video frame. Lengths are in pixels."""
+    """The ball through a video. Each field has a row for each frame, and lengths are in pixels."""
 
     centre: Tensor
     """(x, y)."""
     radius: Tensor
-    """Of a disc with the area of all strongly coloured pixels."""
+    """The radius of a disc with the area of all strongly coloured pixels."""
     roundness: Tensor
     """1 for one disc, and towards 0 for a smear or for several."""
     colour: Tensor
@@ -42,7 +42,7 @@ class Track:
 
 
 def track(frames: Tensor) -> Track:
-    """From uint8 RGB [frames, H, W, 3]."""
+    """The ball in uint8 RGB [frames, H, W, 3]."""
     red, green, blue = frames.unbind(-1)
     chroma = red.maximum(green).maximum(blue) - red.minimum(green).minimum(blue)
     ball, pixels = (chroma > MIN_CHROMA).flatten(1).float(), frames.flatten(1, 2).float()

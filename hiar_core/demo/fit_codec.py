@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import trange
 
-from ..cli import run_command
+from ..cli.command import run_command
+from ..demo_parts.codec import DemoCodec, blurred_maps
 from ..flow import keyed_generator
 from . import world
-from .codec import DemoCodec, blurred_maps
 
 BATCH = 12
 NOISE = 0.2

@@ -1,4 +1,4 @@
-"""A ruler for long video: how far it drifts, and how much it moves."""
+"""Measures of long video: how far it drifts, and how much it moves."""
 
 from .chart import plot
 from .learned import Learned, load_statistic

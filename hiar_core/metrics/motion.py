@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..geometry import FPS
-from .statistics import Frame
+from .statistics import FPS, Frame
 
 FLOW_FPS = 8
 FASTEST_SHARE = 0.05
@@ -27,7 +26,7 @@ class Motion:
 
     def __init__(self) -> None:
         self.speeds = array("d")
-        """Of the fastest twentieth of the picture, in shorter sides a second."""
+        """Speeds of the fastest twentieth of the picture, in shorter sides a second."""
         self._frames = 0
         self._previous: Picture | None = None
 
@@ -75,7 +74,7 @@ def _fastest_flow(before: Picture, after: Picture) -> float:
 
 
 def _levelled(before: Picture, after: Picture) -> tuple[Picture, Picture]:
-    """Both at one brightness and contrast, so that a fade or a flicker is not taken for motion."""
+    """Two pictures at one brightness and contrast, so that a fade is not taken for motion."""
     contrast = min(before.std(), after.std())
     before, after = ((x - x.mean()) * contrast / max(x.std(), 1e-6) for x in (before, after))
     return before, after

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..geometry import FPS
 from .motion import FLOW_FPS, Motion
-from .statistics import BUILT_IN, Frame, Statistic
+from .statistics import BUILT_IN, FPS, Frame, Statistic
 
 VERSION = 1
-"""Of the score. It changes with any scale, statistic or sampling rule."""
+"""The version of the score. It changes with any scale, statistic or sampling rule."""
 SEGMENTS = 5
 
 
@@ -32,7 +31,7 @@ class Report:
     components: dict[str, float]
     """The statistics that the score used, each as its fitted change over its scale."""
     slopes: dict[str, float]
-    """Of the line through `series`, in the statistic's own units a segment."""
+    """The slope of the line through `series`, in the statistic's own units a segment."""
     series: dict[str, list[float]]
     """Each statistic's mean over each of the five segments."""
     per_second: dict[str, list[float]]

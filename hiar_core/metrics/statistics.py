@@ -10,6 +10,8 @@ from PIL import Image
 Frame = NDArray[np.uint8]
 """RGB [H, W, 3]."""
 
+FPS = 16
+"""The rate that every video is measured at, whatever its own. It is part of the score."""
 DARK = 32
 """Saturation divides by at least this, or a trace of colour in black would count as vivid."""
 
@@ -41,7 +43,7 @@ def saturation(frame: Frame) -> float:
 
 
 def laplacian_variance(frame: Frame) -> float:
-    """Of the 8-bit luma, at the frame's own size: low when it is blurred or faded."""
+    """The sharpness of the 8-bit luma at the frame's own size. It is low when blurred or faded."""
     from scipy.ndimage import laplace
 
     return float(laplace(np.asarray(grey(frame), np.float32)).var())

@@ -1,5 +1,6 @@
 """python -m hiar_core.train COMMAND CONFIG [--KEY VALUE ...]"""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -8,8 +9,8 @@ from typing import Any
 
 import tyro
 
-from ..cli import run_command
-from ..geometry import parse_size
+from ..base.geometry import parse_size
+from ..cli.command import run_subcommand
 
 PROGRAM = "python -m hiar_core.train"
 COMMANDS = {
@@ -51,33 +52,32 @@ def run(command: str, arguments: Sequence[str]) -> None:
     if missing := [package for module, package in EXTRA.items() if find_spec(module) is None]:
         raise ValueError(f"training needs its extra packages: pip install {' '.join(missing)}")
     from torch import OutOfMemoryError
+    from torch.distributed import is_nccl_available
 
-    from .cluster import joined
-    from .job import tf32
+    from ..base.devices import find_device
+    from ..runtime.world import join_world
+    from .context import tf32
 
     config = parse(command, arguments)
     work = getattr(import_module(f".{command}", __package__), command)
-    with joined(config.device) as cluster, tf32(config.precision == "tf32"):
+    device = find_device(config.device)
+    on_gpus = device.type == "cuda" and os.environ.get("WORLD_SIZE", "1") != "1"
+    backend = "nccl" if on_gpus and is_nccl_available() else "gloo"
+    with (
+        join_world([] if on_gpus else [device], backend) as world,
+        tf32(config.precision == "tf32"),
+    ):
         try:
-            work(config, cluster)
+            work(config, world)
         except OutOfMemoryError:
             raise MemoryError(
-                f"{cluster.device} ran out of memory; what was saved is unharmed. Close other "
+                f"{world.device} ran out of memory; what was saved is unharmed. Close other "
                 "programs on it, or use a smaller --micro-batch, --size or --frames."
             ) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if command in COMMANDS:
-        return run_command(lambda: run(command, arguments))
-    lines = (f"  {name:<14}{summary}" for name, summary in COMMANDS.items())
-    usage = "\n".join([f"usage: {PROGRAM} COMMAND CONFIG [--KEY VALUE ...] [--help]", "", *lines])
-    if command in ("-h", "--help"):
-        print(usage)
-        return 0
-    print(f"error: no command {command!r}\n{usage}", file=sys.stderr)
-    return 2
+    return run_subcommand(f"{PROGRAM} COMMAND CONFIG [--KEY VALUE ...]", COMMANDS, run, argv)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import csv
 import io
 from pathlib import Path
 
-from ..prompt_files import read_text
+from ..base.prompt_files import read_text
 from ..video.reader import VIDEO_SUFFIXES
 
 TABLE = "metadata.csv"
@@ -14,7 +14,7 @@ PROBLEMS_SHOWN = 20
 
 
 def captioned_videos(source: Path, ignored: Path) -> dict[Path, str]:
-    """From a table, a folder with one in it, or a folder's videos outside `ignored`."""
+    """The captions of a table, a folder with one in it, or a folder's videos outside `ignored`."""
     table = source / TABLE if source.is_dir() else source
     if table.suffix.lower() in (".csv", ".tsv") and table.is_file():
         return _read_table(table)

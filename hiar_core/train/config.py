@@ -5,16 +5,16 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
+from ..base.geometry import MAX_BATCH, WAN21, LatentFormat
 from ..config import SamplerConfig
-from ..geometry import MAX_BATCH, latent_size
 from ..wan.transformer import Architecture
 from .groups import ForwardKL, Monitor, Optimizer, Solver, check_counts, check_range
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobConfig:
+class CommandConfig:
     out: Path = Path("runs")
     """The folder to write. Give the same one again to resume."""
     size: tuple[int, int] = (832, 480)
@@ -38,22 +38,27 @@ class JobConfig:
     seed: int = 0
     device: str | None = None
     precision: Literal["auto", "bfloat16", "tf32", "float32"] = "auto"
-    """Of the passes. tf32 is float32 with a GPU's faster, lossy matmuls. Trained weights and
-    optimiser state are always float32."""
+    """The precision of the passes. tf32 is float32 with a GPU's faster, lossy matmuls. Trained
+    weights and optimiser state are always float32."""
     check_memory: bool = True
     """Refuse a run whose estimate exceeds the free memory."""
 
     def __post_init__(self) -> None:
-        latent_size(*self.size)
+        self.latent_format.latent_size(*self.size)
         check_counts(self, frames=1, count=1)
 
     @property
+    def latent_format(self) -> LatentFormat:
+        """The format of the data and of every model. The trainer takes Wan 2.1's alone."""
+        return WAN21
+
+    @property
     def shape(self) -> tuple[int, int, int]:
-        return self.frames, *latent_size(*self.size)
+        return self.frames, *self.latent_format.latent_size(*self.size)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrajectoriesConfig(JobConfig):
+class TrajectoriesConfig(CommandConfig):
     teacher: str = "wan-1.3b"
     solver: Solver = Solver()
     micro_batch: int = 1
@@ -65,7 +70,10 @@ class TrajectoriesConfig(JobConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(JobConfig):
+class TrainConfig(CommandConfig):
+    command: ClassVar[str]
+    """The name that checkpoints store, and so one that never changes."""
+
     model: str | None = None
     """The weights to start from, by name or path."""
     architecture: Architecture | None = None
@@ -95,11 +103,11 @@ class TrainConfig(JobConfig):
     snapshot_every: int = 0
     """Steps between models kept in OUT/snapshots; 0 for none."""
     export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Of the exported model. The 16-bit types are lossy."""
+    """The dtype of the exported model. The 16-bit types are lossy."""
     name: str = "custom"
     """What the exported model calls itself."""
     licence: str | None = None
-    """Of the exported model; by default that of the weights it starts from."""
+    """The licence of the exported model; by default that of the weights it starts from."""
     monitor: Monitor = Monitor()
 
     def __post_init__(self) -> None:
@@ -118,6 +126,8 @@ class TrainConfig(JobConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class InitConfig(TrainConfig):
+    command = "init"
+
     trajectories: str | None = None
     """A folder that `trajectories` wrote, or one in HiAR's released format."""
     first_frame: float = 0
@@ -130,6 +140,8 @@ class InitConfig(TrainConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneConfig(TrainConfig):
+    command = "finetune"
+
     causal: bool = False
     """Block-causal attention with a noise level a block (diffusion forcing)."""
     shift: float = 5
@@ -160,6 +172,8 @@ class FinetuneConfig(TrainConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DistillConfig(TrainConfig):
+    command = "distill"
+
     teacher: str = "wan-14b"
     critic: str = "wan-1.3b"
     """The weights that the critic starts from."""
@@ -169,7 +183,7 @@ class DistillConfig(TrainConfig):
     student_input: Literal["rollout", "videos"] = "rollout"
     """Its own rollout on prompts (HiAR, Self-Forcing), or noised real video (CausVid)."""
     guidance: float = 4
-    """The teacher's, on the usual scale where 1 is off. The official configs write 4 as 3."""
+    """The teacher's guidance, where 1 is off. The official configs write 4 as 3."""
     shift: float = 5
     """Pushes the levels at which clips are scored towards noise."""
     exits: tuple[int, ...] = ()

@@ -9,10 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
+from ..base.prompt_files import read_prompts
 from ..config import SamplerConfig, shifted_timesteps
-from ..geometry import CHANNELS
-from ..prompt_files import read_prompts
-from .config import JobConfig
+from .config import CommandConfig
 from .store import INDEX, Row, Store, fingerprint
 
 GENERATED = "python:"
@@ -36,7 +35,7 @@ def imported(source: str) -> Any:
         raise ValueError(f"can't import {source} ({error}): write python:MODULE.NAME") from None
 
 
-def open_store(source: str, config: JobConfig, kind: str | None = None) -> Store:
+def open_store(source: str, config: CommandConfig, kind: str | None = None) -> Store:
     """A finished folder of this kind, or of any kind if only its prompts are wanted."""
     store = Store(Path(source))
     if kind and store.index["kind"] != kind:
@@ -48,17 +47,18 @@ def open_store(source: str, config: JobConfig, kind: str | None = None) -> Store
     return store
 
 
-def _check_shape(source: str, shape: Sequence[int], config: JobConfig) -> None:
+def _check_shape(source: str, shape: Sequence[int], config: CommandConfig) -> None:
     frames, height, width = shape[-3:]
     if (frames, height, width) != config.shape:
         raise ValueError(
             f"{source} has latents of {frames}x{height}x{width}, but the config asks for "
             f"{'x'.join(map(str, config.shape))}: set --frames {frames} "
-            f"--size {8 * width}x{8 * height}, or make the data again"
+            f"--size {'x'.join(map(str, config.latent_format.pixel_size(height, width)))}, "
+            "or make the data again"
         )
 
 
-def open_prompts(config: JobConfig) -> Rows:
+def open_prompts(config: CommandConfig) -> Rows:
     source = config.prompts
     if source is None:
         raise ValueError("this needs prompts: give --prompts FILE, with one prompt a line")
@@ -81,7 +81,7 @@ class ReleasedTrajectories:
     The files do not record their levels, so these are taken from the released scripts.
     """
 
-    def __init__(self, paths: list[Path], config: JobConfig) -> None:
+    def __init__(self, paths: list[Path], config: CommandConfig) -> None:
         self.paths, self._config = paths, config
         latents = self[0].latents
         assert latents is not None
@@ -99,7 +99,7 @@ class ReleasedTrajectories:
         try:
             ((prompt, states),) = torch.load(path, "cpu", weights_only=True, mmap=True).items()
             latents = states.squeeze(0).transpose(1, 2)
-            if latents.ndim != 5 or latents.shape[1] != CHANNELS:
+            if latents.ndim != 5 or latents.shape[1] != self._config.latent_format.channels:
                 raise ValueError
         except (UnpicklingError, RuntimeError, ValueError, AttributeError, IndexError):
             raise ValueError(
@@ -109,7 +109,9 @@ class ReleasedTrajectories:
         return Row(prompt, latents=latents.float())
 
 
-def open_trajectories(source: str, config: JobConfig, steps: int) -> tuple[Rows, tuple[float, ...]]:
+def open_trajectories(
+    source: str, config: CommandConfig, steps: int
+) -> tuple[Rows, tuple[float, ...]]:
     """Trajectories whose first `steps` levels are the student's, and all their levels."""
     rows: Store | ReleasedTrajectories
     if is_store(source):

@@ -8,18 +8,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..cache import block_causal
 from ..flow import add_noise, estimate_x0
+from ..runtime.world import World
 from ..wan.attention import prioritised
 from ..wan.transformer import WanTransformer, full_attention
 from . import losses
+from .attention import BIDIRECTIONAL, causal
 from .budget import check_memory, shares_teacher, training_memory
-from .cluster import Cluster
 from .config import DistillConfig
+from .context import CommandContext
 from .data import Rows, open_prompts, open_trajectories
 from .draws import Draws
 from .encode import open_videos
-from .job import Job
 from .learner import Learner
 from .loop import Objective, Training
 from .networks import build, fastest_kernel, guided_velocity, velocity
@@ -31,7 +31,7 @@ Losses = Iterator[tuple[str, Tensor, float]]
 
 @dataclass(frozen=True)
 class Distillation:
-    job: Job
+    context: CommandContext
     config: DistillConfig
     student: WanTransformer
     critic: WanTransformer
@@ -40,7 +40,7 @@ class Distillation:
     negative: Tensor
     trajectories: Rows = ()
     levels: tuple[float, ...] = ()
-    """Of the trajectories' states."""
+    """The noise levels of the trajectories' states."""
 
     def student_losses(self, draws: Draws) -> Losses:
         config = self.config
@@ -72,10 +72,10 @@ class Distillation:
         """The student's clips, their text, and how many leading frames it should not learn from."""
         config = self.config
         rows = [self.data[number] for number in draws.rows("data", len(self.data))]
-        text = self.job.text(rows)
+        text = self.context.text(rows)
         if config.student_input == "videos":
             with torch.set_grad_enabled(learn):
-                return self._denoised(draws, self.job.latents(rows), text), text, 0
+                return self._denoised(draws, self.context.latents(rows), text), text, 0
         clips = self._rolled_out(draws, text, learn)
         if clips.shape[2] == config.frames:
             return clips, text, 0
@@ -88,7 +88,7 @@ class Distillation:
         timesteps = videos.new_tensor(sampler.levels)[steps]
         levels = losses.by_frame(timesteps)
         noisy = add_noise(videos, draws.normal("noise", *videos.shape[1:]), levels)
-        network = velocity(self.student, text, block_causal(sampler))
+        network = velocity(self.student, text, causal(sampler))
         return estimate_x0(noisy, network(noisy, timesteps), levels)
 
     def _rolled_out(self, draws: Draws, text: Tensor, learn: bool) -> Tensor:
@@ -102,12 +102,12 @@ class Distillation:
         shape = (blocks * size, *config.shape[1:])
         # Of a longer rollout, the first scored block is left out of the loss too.
         grad_from = extra + bool(extra) if learn else math.inf
-        noise = draws.noise(shape)
+        noise = draws.noise((config.latent_format.channels, *shape))
         return rollout(self.student, config.sampler, text, shape, noise, exits, grad_from)
 
     def _last_window(self, clips: Tensor) -> Tensor:
         """The end of a long rollout as the teacher knows clips: starting with an image's latent."""
-        first, codec = clips.shape[2] - self.config.frames, self.job.codec
+        first, codec = clips.shape[2] - self.config.frames, self.context.codec
         with torch.no_grad():
             image = codec.encoding()(codec.decoding()(clips[:, :, : first + 1].detach())[:, -1:])
         return torch.cat([image.to(clips), clips[:, :, first + 1 :]], 2)
@@ -115,12 +115,15 @@ class Distillation:
     def _forward_kl(self, draws: Draws) -> Tensor:
         config, data = self.config, self.trajectories
         rows = [data[number] for number in draws.rows("trajectories", len(data))]
-        saved, steps = self.job.latents(rows), draws.integers("kl step", config.forward_kl.steps)
+        saved, steps = (
+            self.context.latents(rows),
+            draws.integers("kl step", config.forward_kl.steps),
+        )
         clip, levels = torch.arange(len(rows), device=saved.device), saved.new_tensor(self.levels)
-        causal = config.forward_kl.attention == "causal"
-        attend = block_causal(config.sampler) if causal else full_attention
+        is_causal = config.forward_kl.attention == "causal"
+        attend = causal(config.sampler) if is_causal else BIDIRECTIONAL
         return losses.forward_kl(
-            velocity(self.student, self.job.text(rows), attend),
+            velocity(self.student, self.context.text(rows), attend),
             saved[clip, steps],
             levels[steps, None].expand(-1, config.frames),
             saved[clip, steps + 1],
@@ -154,14 +157,14 @@ def check(config: DistillConfig) -> None:
         )
 
 
-def distill(config: DistillConfig, cluster: Cluster) -> None:
+def distill(config: DistillConfig, world: World) -> None:
     check(config)
     kl = config.forward_kl
     prompts = open_prompts(config) if config.student_input == "rollout" else None
     saved: tuple[Rows, tuple[float, ...]] | tuple[()] = ()
     if kl.weight and kl.trajectories:
         saved = open_trajectories(kl.trajectories, config, kl.steps)
-    run = Training(config, cluster, "student")
+    run = Training(config, world, "student")
     critic_size, teacher_size = (run.describe(name)[0] for name in (config.critic, config.teacher))
     trained = [run.architecture, critic_size]
     check_memory(run, training_memory(run, config, run.micro_batch, trained, teacher_size))
@@ -183,7 +186,7 @@ def distill(config: DistillConfig, cluster: Cluster) -> None:
 
 def _critic_and_teacher(run: Training, config: DistillConfig) -> tuple[Learner, WanTransformer]:
     teacher = run.network(config.teacher, trained=False)
-    if shares_teacher(config, run.cluster.size):
+    if shares_teacher(config, run.world.size):
         critic = build(run, config, teacher.architecture, teacher.state_dict(), trained=True)
     else:
         critic = run.network(config.critic, trained=True)

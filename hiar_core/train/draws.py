@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from ..flow import Noise, keyed_generator
-from ..geometry import CHANNELS
 
 
 @dataclass(frozen=True)
 class Draws:
-    """For one micro-batch. Each method's `name` says what the draw is for."""
+    """The random choices of one micro-batch. Each method's `name` says what the draw is for."""
 
     seed: int
     learner: str
@@ -62,12 +61,12 @@ class Draws:
         places = (divmod(self.update * self.batch + sample, count) for sample in self.samples)
         return [_order(count, self.seed, self.learner, name, epoch)[at] for epoch, at in places]
 
-    def noise(self, shape: tuple[int, int, int]) -> Noise:
-        """For a rollout of latent (frames, h, w), drawn for all of a step's blocks at once."""
+    def noise(self, shape: tuple[int, ...]) -> Noise:
+        """The noise of a rollout of latent (C, frames, h, w), drawn for a whole step at once."""
 
         @cache
         def clip(step: int) -> Tensor:
-            return self.normal(f"rollout {step}", CHANNELS, *shape)
+            return self.normal(f"rollout {step}", *shape)
 
         return lambda block, step, size: clip(step).narrow(2, block * size[2], size[2])
 

@@ -4,12 +4,11 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ..geometry import CHANNELS
-from .cluster import Cluster
-from .config import JobConfig
+from ..runtime.world import World
+from .config import CommandConfig
+from .context import CommandContext
 from .data import Rows, contents, is_store, open_prompts, open_store
 from .footage import Footage
-from .job import Job
 from .store import INDEX, Row, Store, fill, fingerprint
 
 log = logging.getLogger(__name__)
@@ -21,57 +20,61 @@ def prompts_fingerprint(prompts: Rows) -> str:
     return prompts.index["source"] if isinstance(prompts, Store) else contents(prompts)
 
 
-def encode(config: JobConfig, cluster: Cluster) -> None:
-    job = Job(config, cluster)
+def encode(config: CommandConfig, world: World) -> None:
+    context = CommandContext(config, world)
     if config.videos is None:
-        store = _encode_prompts(job, open_prompts(config))
+        store = _encode_prompts(context, open_prompts(config))
     else:
-        store = _encode_videos(job, config.videos, config.out)
+        store = _encode_videos(context, config.videos, config.out)
     log.info("%d %s are in %s", len(store), store.index["kind"], store.folder)
 
 
-def open_videos(job: Job) -> Store:
+def open_videos(context: CommandContext) -> Store:
     """The config's videos as latents. Raw ones are encoded first, into OUT/videos."""
-    config = job.config
+    config = context.config
     if config.videos is None:
         raise ValueError("this needs videos: give --videos FOLDER, with a NAME.txt for each video")
     if is_store(config.videos):
         return open_store(config.videos, config, "videos")
-    return _encode_videos(job, config.videos, config.out / "videos")
+    return _encode_videos(context, config.videos, config.out / "videos")
 
 
-def _encode_prompts(job: Job, prompts: Rows) -> Store:
+def _encode_prompts(context: CommandContext, prompts: Rows) -> Store:
     def make(numbers: range) -> list[Row]:
         rows = [prompts[number] for number in numbers]
-        return [Row(row.prompt, text) for row, text in zip(rows, job.texts(rows), strict=True)]
+        return [Row(row.prompt, text) for row, text in zip(rows, context.texts(rows), strict=True)]
 
     index = {
         "kind": "prompts",
-        "count": min(len(prompts), job.config.count or len(prompts)),
+        "count": min(len(prompts), context.config.count or len(prompts)),
         "shape": [],
         "source": prompts_fingerprint(prompts),
-        "text_encoder": job.config.text_encoder,
+        "text_encoder": context.config.text_encoder,
     }
-    return fill(job.config.out, job.cluster, index, make, job.negative, PROMPTS_AT_ONCE)
+    return fill(context.config.out, context.world, index, make, context.negative, PROMPTS_AT_ONCE)
 
 
-def _encode_videos(job: Job, source: str, folder: Path) -> Store:
-    config, footage = job.config, Footage(source, job.config)
+def _encode_videos(context: CommandContext, source: str, folder: Path) -> Store:
+    config, footage = context.config, Footage(source, context.config)
 
     def make(numbers: range) -> list[Row]:
         clips = footage.read(numbers, Store(folder).index.get("clips", []))
-        rows = [Row(text, latents=job.codec.encoding()(pixels[None])[0]) for text, pixels in clips]
-        return [replace(row, text=text) for row, text in zip(rows, job.texts(rows), strict=True)]
+        rows = [
+            Row(text, latents=context.codec.encoding()(pixels[None])[0]) for text, pixels in clips
+        ]
+        return [
+            replace(row, text=text) for row, text in zip(rows, context.texts(rows), strict=True)
+        ]
 
     index: dict[str, object] = {
         "kind": "videos",
-        "shape": [CHANNELS, *config.shape],
+        "shape": [config.latent_format.channels, *config.shape],
         "source": fingerprint(footage.identity),
         "text_encoder": config.text_encoder,
         "vae": config.vae,
     }
     if not footage.captions:
         index["count"] = config.count
-    elif job.cluster.leads and not (folder / INDEX).exists():
+    elif context.world.leads and not (folder / INDEX).exists():
         index |= footage.survey()
-    return fill(folder, job.cluster, index, make, job.negative, PROMPTS_AT_ONCE)
+    return fill(folder, context.world, index, make, context.negative, PROMPTS_AT_ONCE)

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ..cache import block_causal
-from ..wan.transformer import full_attention
+from ..runtime.world import World
+from .attention import BIDIRECTIONAL, causal
 from .budget import check_memory, training_memory
-from .cluster import Cluster
 from .config import FinetuneConfig
 from .draws import Draws
 from .encode import open_videos
@@ -16,14 +15,14 @@ from .losses import GRID, bell_weights, flow_matching, shifted
 from .networks import velocity
 
 
-def finetune(config: FinetuneConfig, cluster: Cluster) -> None:
-    run = Training(config, cluster, "student" if config.causal else "teacher")
+def finetune(config: FinetuneConfig, world: World) -> None:
+    run = Training(config, world, "student" if config.causal else "teacher")
     check_memory(run, training_memory(run, config, run.micro_batch, [run.architecture]))
     videos = open_videos(run)
     negative = run.negative(videos)
     run.prepare([videos])
     student = run.student()
-    attend = block_causal(config.sampler) if config.causal else full_attention
+    attend = causal(config.sampler) if config.causal else BIDIRECTIONAL
     block_frames = config.sampler.block_frames if config.causal else config.frames
 
     def losses(draws: Draws) -> Iterator[tuple[str, Tensor, float]]:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..geometry import FPS, video_frames
 from ..video import count_frames, fit, read_frames
 from .captions import captioned_videos, refuse
-from .config import JobConfig
+from .config import CommandConfig
 from .data import GENERATED, imported
 
 Clips = Iterator[tuple[str, Tensor]]
@@ -19,8 +18,9 @@ Clips = Iterator[tuple[str, Tensor]]
 
 
 class Footage:
-    def __init__(self, source: str, config: JobConfig) -> None:
-        self._size, self._frames = config.size, video_frames(config.frames)
+    def __init__(self, source: str, config: CommandConfig) -> None:
+        self._size, self._frames = config.size, config.latent_format.video_frames(config.frames)
+        self._fps = config.latent_format.fps
         self._limit = config.count
         self.captions: dict[Path, str] = {}
         """Empty for a function."""
@@ -49,11 +49,11 @@ class Footage:
         return {"count": min(sum(clips), self._limit or sum(clips)), "clips": clips}
 
     def _clips_in(self, path: Path) -> int:
-        frames = count_frames(path)
+        frames = count_frames(path, self._fps)
         if frames < self._frames:
             raise ValueError(
-                f"{path} lasts {frames / FPS:.2f} s, and a clip needs "
-                f"{self._frames / FPS:.2f} s: remove it, or lower --frames"
+                f"{path} lasts {frames / self._fps:.2f} s, and a clip needs "
+                f"{self._frames / self._fps:.2f} s: remove it, or lower --frames"
             )
         return frames // self._frames
 
@@ -66,7 +66,7 @@ class Footage:
         first = 0
         for (path, caption), count in zip(self.captions.items(), clips, strict=True):
             wanted = range(count)[max(numbers.start - first, 0) : max(numbers.stop - first, 0)]
-            frames = read_frames(path, self._size, first=wanted.start * self._frames)
+            frames = read_frames(path, self._size, self._fps, first=wanted.start * self._frames)
             for _ in wanted:
                 yield caption, torch.stack(list(islice(frames, self._frames)))
             first += count

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ..wan.transformer import WanTransformer
-from .cluster import whole
 from .groups import Optimizer
+from .sharding import whole
 
 
 class Learner:
-    """Takes a model whose trainable weights are float32.
+    """A model with its optimiser and its average. Its trainable weights must be float32.
 
     Sharded, those are the masters and FSDP casts them for each pass. On one device they are set
     aside as the masters and the model keeps a copy in its compute dtype, so a pass is the

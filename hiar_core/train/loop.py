@@ -13,17 +13,18 @@ from torch import Tensor
 
 from ..checkpoints import Card, read_checkpoint, save_lora, save_model
 from ..checkpoints.card import Role
-from ..checkpoints.quantisation import dequantised
+from ..runtime.world import World
+from ..wan.quantisation import dequantised
 from ..wan.transformer import Architecture, WanTransformer
-from .cluster import Cluster, whole
 from .config import TrainConfig
+from .context import CommandContext
 from .data import Rows, contents
 from .draws import Draws
-from .job import Job
 from .learner import Learner
-from .monitor import Journal, Samples
+from .monitor import Samples, TrainingLog
 from .networks import adapter_pairs, build, fresh_weights
 from .resume import MODEL, SNAPSHOTS, Checkpoints
+from .sharding import whole
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +40,15 @@ class Objective:
     """It learns at one step in this many."""
 
 
-class Training(Job):
-    """Making one checks the config, the output folder and the model's file, and loads nothing."""
+class Training(CommandContext):
+    """A training run. Making one checks its config, folder and model file, and loads nothing."""
 
     config: TrainConfig
 
-    def __init__(self, config: TrainConfig, cluster: Cluster, role: Role) -> None:
-        super().__init__(config, cluster)
-        if config.batch % cluster.size:
-            raise ValueError(f"batch {config.batch} must be a multiple of the {cluster.size} ranks")
+    def __init__(self, config: TrainConfig, world: World, role: Role) -> None:
+        super().__init__(config, world)
+        if config.batch % world.size:
+            raise ValueError(f"batch {config.batch} must be a multiple of the {world.size} ranks")
         if (config.model is None) == (config.architecture is None):
             raise ValueError(
                 "give either --model, the weights to start from, or `architecture` for new ones; "
@@ -55,8 +56,8 @@ class Training(Job):
             )
         if config.lora_rank and config.model is None:
             raise ValueError("lora_rank needs a `model` to adapt")
-        self.micro_batch = min(config.micro_batch, config.batch // cluster.size)
-        self._checkpoints = Checkpoints(config, cluster)
+        self.micro_batch = min(config.micro_batch, config.batch // world.size)
+        self._checkpoints = Checkpoints(config, world)
         self._samples: Samples | None = None
         if config.model:
             self.architecture, card = self.describe(config.model)
@@ -74,7 +75,7 @@ class Training(Job):
         )
 
     def prepare(self, sources: Sequence[Rows], *others: Architecture) -> None:
-        """The last checks before weights load. The first source gives the sample prompts."""
+        """Make the last checks before weights load. The first source gives sample prompts."""
         self._checkpoints.check_data(" ".join(map(contents, sources)))
         for rows in sources:
             self.check_text(rows, self.architecture, *others)
@@ -98,10 +99,10 @@ class Training(Job):
         return Learner("student", model, config.optimizer, config.ema, config.ema_start)
 
     def train(self, *objectives: Objective) -> None:
-        """The first objective is the student's."""
+        """Take the remaining steps and export the model. The first objective is the student's."""
         config, checkpoints = self.config, self._checkpoints
         learners = [objective.learner for objective in objectives]
-        self.cluster.wait()  # for any rank's downloads: the mesh's own groups time out in minutes
+        self.world.wait()  # for any rank's downloads: the mesh's own groups time out in minutes
         if checkpoints.step:
             log.info("Resuming %s from step %d", config.out, checkpoints.step)
             checkpoints.load(learners)
@@ -109,11 +110,13 @@ class Training(Job):
             stops = stack.enter_context(_stop_requests())
             if config.compile:
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=GRAPHS))
-            leads, first = self.cluster.leads, checkpoints.step
-            journal = stack.enter_context(closing(Journal(config.out, first, config.steps, leads)))
+            leads, first = self.world.leads, checkpoints.step
+            training_log = stack.enter_context(
+                closing(TrainingLog(config.out, first, config.steps, leads))
+            )
 
             def stop_if_asked(done: int) -> None:
-                if self.cluster.any(bool(stops)):
+                if self.world.any(bool(stops)):
                     checkpoints.save(done, learners)
                     raise InterruptedError(f"stopped and saved at step {done}: run again to resume")
 
@@ -125,11 +128,11 @@ class Training(Job):
                         values |= self._learn(
                             objective, step - 1, None if values else stop_if_asked
                         )
-                # Before the samples, which are slow and may fail.
-                self._keep(step, learners, self.cluster.any(bool(stops)))
+                # The checkpoint comes before the samples, which are slow and may fail.
+                self._keep(step, learners, self.world.any(bool(stops)))
                 if self._samples and _due(step, config.monitor.every):
                     values |= self._samples.take(learners[0].model, step)
-                journal.write(step, values)
+                training_log.write(step, values)
         self._export(learners[0], config.out / MODEL)
         log.info("Wrote %s", config.out / MODEL)
 
@@ -147,8 +150,8 @@ class Training(Job):
     ) -> dict[str, float]:
         """One update, from this rank's share of the batch. `step` counts from 0."""
         config, learner = self.config, objective.learner
-        share = config.batch // self.cluster.size
-        mine = range(self.cluster.rank * share, (self.cluster.rank + 1) * share)
+        share = config.batch // self.world.size
+        mine = range(self.world.rank * share, (self.world.rank + 1) * share)
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
         for start in range(0, share, self.micro_batch):
             if before_pass:
@@ -159,7 +162,7 @@ class Training(Job):
                 part = loss * (len(samples) / share)
                 learner.backward(part * weight)
                 totals[f"loss/{name}"] += part.detach()
-        means = self.cluster.mean(torch.stack(list(totals.values())))
+        means = self.world.mean(torch.stack(list(totals.values())))
         if not means.isfinite().all():
             raise learner.diverged(step)
         norm = learner.update(step, config.steps)
@@ -170,15 +173,15 @@ class Training(Job):
         config, weights = self.config, {}
         for key, weight in (learner.average or learner.masters).items():
             gathered = whole(weight.detach())
-            if self.cluster.leads:
+            if self.world.leads:
                 weights[key] = gathered.to("cpu", getattr(torch, config.export_dtype))
-        if self.cluster.leads and config.lora_rank and config.model:
+        if self.world.leads and config.lora_rank and config.model:
             base = (
                 str(Path(config.model).resolve()) if Path(config.model).exists() else config.model
             )
             alpha, card = config.lora_alpha or config.lora_rank, replace(self._card, base=base)
             save_lora(path, adapter_pairs(weights), alpha, card, overwrite=True)
-        elif self.cluster.leads:
+        elif self.world.leads:
             save_model(path, weights, learner.model.architecture, self._card, overwrite=True)
 
 

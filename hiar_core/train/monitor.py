@@ -11,18 +11,18 @@ from tqdm import tqdm
 
 from ..config import SamplerConfig
 from ..metrics import measure
-from ..sampler import sample
+from ..runtime.sampler import sample
 from ..video import VideoWriter
 from ..wan.transformer import WanTransformer
 from .config import TrainConfig
+from .context import CommandContext
 from .data import Rows
-from .job import Job
 from .store import Row
 
 DEFAULT_PROMPTS = 2
 
 
-class Journal:
+class TrainingLog:
     """The first rank's progress bar, OUT/log.jsonl and OUT/tensorboard.
 
     The files drop what came after the step that the run resumes from.
@@ -61,16 +61,18 @@ class Journal:
 class Samples:
     """The same prompts and noise each time, under causal and under bidirectional attention."""
 
-    def __init__(self, job: Job, config: TrainConfig, data: Rows) -> None:
+    def __init__(self, context: CommandContext, config: TrainConfig, data: Rows) -> None:
         if config.frames == 1:
             raise ValueError("a sample of one frame has no motion: set --monitor.every 0")
-        self._job, self._config = job, config
-        if job.cluster.leads:  # now, so that a missing VAE does not end the run later
-            self._codec = job.codec
+        self._context, self._config = context, config
+        if context.world.leads:  # the VAE loads now, so that its absence can't end the run later
+            self._codec = context.codec
         rows = [Row(prompt) for prompt in config.monitor.prompts]
         rows = rows or [data[number] for number in range(min(len(data), DEFAULT_PROMPTS))]
-        self._texts = [job.text([row]) for row in rows]
-        self._negative = job.text([job.negative(data)]) if config.settings.guidance != 1 else None
+        self._texts = [context.text([row]) for row in rows]
+        self._negative = (
+            context.text([context.negative(data)]) if config.settings.guidance != 1 else None
+        )
 
     def take(self, model: WanTransformer, step: int) -> dict[str, float]:
         """Every rank makes the passes; the first decodes, writes and measures."""
@@ -80,7 +82,7 @@ class Samples:
             ways["causal"] = config.settings, config.monitor.frames or config.frames
         for way, (settings, frames) in ways.items():
             clips = self._clips(model, settings, frames)
-            if self._job.cluster.leads:
+            if self._context.world.leads:
                 folder = config.out / "samples"
                 paths = (folder / f"{step:06}-{way}-{n}.mp4" for n in range(len(clips)))
                 measured = torch.tensor(list(map(self._measure, clips, paths))).mean(0).tolist()
@@ -102,7 +104,9 @@ class Samples:
 
     def _measure(self, latents: Tensor, path: Path) -> tuple[float, float]:
         frames = self._codec.decoding()(latents)[0]
-        with VideoWriter(path, *self._config.size, overwrite=True) as writer:
+        with VideoWriter(
+            path, *self._config.size, overwrite=True, fps=self._codec.latent_format.fps
+        ) as writer:
             writer.write(frames)
         report = measure(iter(frames))
         return report.motion, report.saturation

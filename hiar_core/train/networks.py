@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..compilation import compile_halves
 from ..flow import guide, keyed_generator
+from ..runtime.warm_up import compiled_functions
 from ..wan.attention import Kernel, choose_kernel
-from ..wan.layer import EAGER, Halves
-from ..wan.transformer import Architecture, Attend, WanTransformer, empty_model, full_attention
+from ..wan.layer import EAGER, LayerFunctions
+from ..wan.transformer import Architecture, Attend, WanTransformer, empty_model
+from .attention import BIDIRECTIONAL, TRAINING
 from .config import TrainConfig
-from .job import Job
+from .context import CommandContext
 from .losses import Velocity
+from .sharding import device_mesh
 
 ADAPTED = r"blocks\.\d+\.((self|cross)_attn\.[qkvo]|ffn\.[02])"
 
@@ -32,41 +34,45 @@ def fresh_weights(architecture: Architecture, seed: int) -> dict[str, Tensor]:
 
 
 def build(
-    job: Job,
+    context: CommandContext,
     config: TrainConfig,
     architecture: Architecture,
     tensors: Mapping[str, Tensor],
     *,
     trained: bool,
 ) -> WanTransformer:
-    """Frozen weights take the compute dtype, and are not copied if they already suit.
+    """A model with `tensors` as its weights, set up as the config says.
 
+    Frozen weights take the compute dtype, and are not copied if they already suit.
     Weights reach the device a layer at a time, so a sharded model is never whole on any rank.
     """
-    cluster, dtype = job.cluster, job.dtype
-    model, halves = empty_model(architecture), compile_halves() if config.compile else EAGER
+    world, dtype = context.world, context.dtype
+    model, functions = empty_model(architecture), compiled_functions() if config.compile else EAGER
     model.load_state_dict(tensors, assign=True)
     model.requires_grad_(trained and not config.lora_rank)
-    model.compute_dtype, model.compute_device = dtype, cluster.device
+    model.compute_dtype, model.compute_device = dtype, world.device
     if trained and config.lora_rank:
         _add_adapters(model, config)
     for unit in (*model.blocks, model):
         for key, weight in unit.named_parameters():
             if not key.startswith("blocks."):
                 kept = torch.float32 if weight.requires_grad else dtype
-                moved = weight.detach().to(cluster.device, kept, copy=weight.requires_grad)
+                moved = weight.detach().to(world.device, kept, copy=weight.requires_grad)
                 owner, _, name = key.rpartition(".")
                 setattr(unit.get_submodule(owner), name, nn.Parameter(moved, weight.requires_grad))
         if unit is not model:
-            wrapped = partial(_layer, unit.forward, halves, config.activation_checkpointing)
+            unit.text_kernel = TRAINING  # type: ignore[assignment]
+            wrapped = partial(_layer, unit.forward, functions, config.activation_checkpointing)
             unit.forward = wrapped  # type: ignore[method-assign]
-        if cluster.size > 1:
-            _shard(unit, cluster.mesh(config.sharding), dtype)
+        if world.size > 1:
+            _shard(unit, device_mesh(world, config.sharding), dtype)
     return model
 
 
-def _layer(forward: Callable[..., Tensor], halves: Halves, recompute: bool, *inputs: Any) -> Tensor:
-    inputs = (*inputs[:-1], halves)
+def _layer(
+    forward: Callable[..., Tensor], functions: LayerFunctions, recompute: bool, *inputs: Any
+) -> Tensor:
+    inputs = (*inputs[:-1], functions)
     if recompute and torch.is_grad_enabled():
         return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
     return forward(*inputs)
@@ -106,11 +112,11 @@ def _shard(unit: nn.Module, mesh: Any, dtype: torch.dtype) -> None:
 
 
 def fastest_kernel(model: WanTransformer) -> Kernel:
-    """For passes without gradient. The rest keep SDPA's own choice, which has a backward pass."""
+    """The kernel for passes without gradient, which need no backward pass."""
     return choose_kernel("auto", model.device, model.dtype, model.architecture.head_dim)
 
 
-def velocity(model: WanTransformer, text: Tensor, attend: Attend = full_attention) -> Velocity:
+def velocity(model: WanTransformer, text: Tensor, attend: Attend = BIDIRECTIONAL) -> Velocity:
     return lambda clips, timesteps: model(clips, timesteps, text, attend).to(clips.dtype)
 
 
@@ -119,7 +125,7 @@ def guided_velocity(
     text: Tensor,
     negative: Tensor,
     guidance: float,
-    attend: Attend = full_attention,
+    attend: Attend = BIDIRECTIONAL,
 ) -> Velocity:
     """The prompt and the negative prompt as one double batch."""
     if guidance == 1:

@@ -8,12 +8,12 @@ from typing import Any, get_args, get_type_hints
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from ..prompt_files import read_text
-from .config import DistillConfig, FinetuneConfig, InitConfig, JobConfig, TrajectoriesConfig
+from ..base.prompt_files import read_text
+from .config import CommandConfig, DistillConfig, FinetuneConfig, InitConfig, TrajectoriesConfig
 
 BUNDLED = Path(__file__).parent / "configs"
-CONFIGS: dict[str, type[JobConfig]] = {
-    "encode": JobConfig,
+CONFIGS: dict[str, type[CommandConfig]] = {
+    "encode": CommandConfig,
     "trajectories": TrajectoriesConfig,
     "init": InitConfig,
     "distill": DistillConfig,

@@ -1,12 +1,10 @@
 """Checkpoints: OUT/checkpoints/STEP, each of which appears whole or not at all."""
 
-import json
 import os
 import pickle
 import shutil
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +12,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from .cluster import Cluster
+from ..base.stored import differences, dump_versioned, read_versioned, stored_defaults
+from ..runtime.world import World
 from .config import TrainConfig
 from .learner import Learner
-from .store import differences, read_versioned
 
 VERSION = 1
 MODEL = "model.safetensors"
@@ -31,19 +29,19 @@ FREE = {
 
 
 class Checkpoints:
-    """`step` is where the run stands. Another run's folder is refused at once."""
+    """The checkpoints of one run, which stands at `step`. Another run's folder is refused."""
 
-    def __init__(self, config: TrainConfig, cluster: Cluster) -> None:
-        self._folder, self._keep, self._cluster = config.out / "checkpoints", config.keep, cluster
+    def __init__(self, config: TrainConfig, world: World) -> None:
+        self._folder, self._keep, self._world = config.out / "checkpoints", config.keep, world
         self._identity = {
-            "command": type(config).__name__.removesuffix("Config").lower(),
-            **{key: value for key, value in asdict(config).items() if key not in FREE},
+            "command": config.command,
+            **{key: value for key, value in vars(config).items() if key not in FREE},
         }
         self._data: str | None = None
         self.step = max(self._steps(), default=0)
         if self.step:
             found = read_versioned(self._path(self.step) / "run.json", VERSION)
-            if changes := differences(found, self._identity):
+            if changes := differences(stored_defaults(config) | found, self._identity):
                 raise ValueError(
                     f"{config.out} holds another run ({'; '.join(changes[:4])}): choose another "
                     "--out, or repeat that run's settings to resume it"
@@ -55,7 +53,7 @@ class Checkpoints:
             raise ValueError(f"{models[0]} exists, with no checkpoint: choose another --out")
 
     def check_data(self, data: str) -> None:
-        """The settings name the data by its path; `data` is a fingerprint of what is there."""
+        """Refuse data that has changed under its path. `data` is a fingerprint of its contents."""
         if self._data not in (None, data):
             raise ValueError(
                 f"the data has changed since {self._path(self.step)} was saved: put it back to "
@@ -86,31 +84,29 @@ class Checkpoints:
         if step == self.step:
             return
         partial = self._folder / "partial"
-        if self._cluster.leads:
+        if self._world.leads:
             shutil.rmtree(partial, ignore_errors=True)
-        self._cluster.wait()
+        self._world.wait()
         try:
             self._transfer(dcp.save, learners, checkpoint_id=partial)
         except CheckpointException as error:
             raise OSError(f"can't write {partial} ({_cause(error)}): is the disk full?") from None
-        if self._cluster.leads:
+        if self._world.leads:
             with (partial / "run.json").open("w") as file:
-                json.dump(
-                    {"version": VERSION, "data": self._data, **self._identity}, file, indent=1
-                )
+                file.write(dump_versioned(VERSION, {"data": self._data, **self._identity}, 1))
                 file.flush()
                 os.fsync(file.fileno())
             partial.rename(self._path(step))
             for old in self._steps()[: -self._keep]:
                 shutil.rmtree(self._path(old).rename(partial))
-        self._cluster.wait()
+        self._world.wait()
         self.step = step
 
     def _transfer(self, how: Any, learners: Sequence[Learner], **where: Any) -> None:
         state = {key: tensor for learner in learners for key, tensor in learner.state().items()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            how(state, no_dist=self._cluster.size == 1, **where)
+            how(state, no_dist=self._world.size == 1, **where)
 
 
 def _cause(error: CheckpointException) -> str:
@@ -118,7 +114,7 @@ def _cause(error: CheckpointException) -> str:
 
 
 class _Reader(dcp.FileSystemReader):
-    """A checkpoint's index is a pickle, which torch would load with any code in it."""
+    """Reads a checkpoint's index safely. It is a pickle, and torch would run any code in it."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         with (Path(self.path) / ".metadata").open("rb") as file:

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..block import starting_blocks
-from ..cache import Cache, RingCache
 from ..config import SamplerConfig
-from ..denoiser import Denoiser
 from ..flow import Noise
-from ..rings import Ferry, Rings
-from ..stage import Stage
-from ..timeline import Timeline
-from ..wan.attention import SDPA, prioritised
+from ..sampling.block import starting_blocks
+from ..sampling.denoiser import Denoiser
+from ..sampling.stage import Stage, ring_caches
+from ..sampling.timeline import Timeline
 from ..wan.transformer import WanTransformer
 from .history import History
 from .networks import fastest_kernel
@@ -29,29 +27,26 @@ def rollout(
     exits: Sequence[int],
     grad_from: float = math.inf,
 ) -> Tensor:
-    """Each block's x0 estimate at its exit step: [B, 16, frames, h, w].
+    """Each block's x0 estimate at its exit step: [B, C, frames, h, w].
 
     Args:
         exits: one for each block. They may differ only under clean context.
         grad_from: from this block on, the pass at the exit step records gradients.
     """
-    denoiser, kernel = Denoiser(model), fastest_kernel(model)
-    blocks = list(starting_blocks(config, Timeline(text), len(text), shape, noise))
-    slots = min(config.window_frames, len(blocks) * config.block_frames)
-
-    def ring() -> Cache:
-        return RingCache(config, Rings(slots, 0, Ferry(model.device)), kernel)
-
+    kernel, latent_format = fastest_kernel(model), model.architecture.latent_format
+    denoiser = Denoiser(model, kernel=kernel)
+    blocks = [
+        replace(block, exit_step=exits[block.index], with_grad=block.index >= grad_from)
+        for block in starting_blocks(config, latent_format, Timeline(text), len(text), shape, noise)
+    ]
+    rings = ring_caches(denoiser, min(config.window_frames, len(blocks) * config.block_frames))
     for steps in config.stages:
         if steps.start > max(exits):
             break
         # Stages without gradient are the sampler's in full, with its ring and its fused commits.
-        learns = max(exits) in steps and grad_from < len(blocks)
-        new_cache = (lambda: History(config)) if learns else ring
-        stage = Stage(denoiser, config, steps, noise, new_cache, fuse=not learns)
-        with prioritised(SDPA if learns else kernel):
-            for index, exit_step in enumerate(exits):
-                stage.steps = range(steps.start, min(steps.stop, exit_step + 1))
-                stage.grad_step = exit_step if learns and index >= grad_from else None
-                blocks[index] = stage(blocks[index])
+        if max(exits) in steps and grad_from < len(blocks):
+            stage = Stage(Denoiser(model), config, steps, noise, History, fuse=False)
+        else:
+            stage = Stage(denoiser, config, steps, noise, rings)
+        blocks = list(stage(blocks))
     return torch.cat([block.estimate for block in blocks if block.estimate is not None], 2)

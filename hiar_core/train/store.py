@@ -15,9 +15,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
+from ..base.devices import readable_size
+from ..base.outputs import written_whole
+from ..base.stored import differences, dump_versioned, read_versioned
 from ..checkpoints.saving import write_tensors
-from ..devices import readable_size
-from .cluster import Cluster
+from ..runtime.world import World
 
 VERSION = 1
 INDEX = "index.json"
@@ -35,38 +37,8 @@ class Row:
     """A clip [16, F, h, w], or a trajectory [levels, 16, F, h, w] with the noisiest first."""
 
 
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        newer = content["version"] > version
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged or not ours ({error!r}): use another folder") from None
-    if newer:
-        raise ValueError(f"{path} was written by a newer version: update ComfyUI-HiAR to read it")
-    return content
-
-
 def fingerprint(content: object) -> str:
     return hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=8).hexdigest()
-
-
-def differences(found: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> list[str]:
-    """What tells a folder's settings from those that are asked for now."""
-    changes = []
-    for key, value in json.loads(json.dumps(wanted)).items():
-        old = found.get(key)
-        if isinstance(old, dict) and isinstance(value, dict):
-            changes += differences(old, value, f"{prefix}{key}.")
-        elif old != value and not _same_file(old, value):
-            changes.append(f"{prefix}{key} was {old!r} and is now {value!r}")
-    return changes
-
-
-def _same_file(one: Any, other: Any) -> bool:
-    try:
-        return Path(one).samefile(other)
-    except (OSError, TypeError, ValueError):  # most settings are not paths
-        return False
 
 
 class Store:
@@ -98,7 +70,7 @@ class Store:
 
 def fill(
     folder: Path,
-    cluster: Cluster,
+    world: World,
     index: dict[str, Any],
     make: Callable[[range], list[Row]],
     negative: Callable[[], Row],
@@ -110,17 +82,17 @@ def fill(
         index: all that decides the rows, with their `kind`, `count` and latents' `shape`.
         make: rows by number, `at_once` at most.
     """
-    if cluster.leads and not (folder / INDEX).exists():
+    if world.leads and not (folder / INDEX).exists():
         _create(folder, index, negative)
-    cluster.wait()
+    world.wait()
     store = Store(folder)
     if changes := differences(store.index, index):
         raise ValueError(f"{folder} holds other data ({'; '.join(changes)}): choose another --out")
-    size, shards = store.index["shard_rows"], store.missing()[cluster.rank :: cluster.size]
-    cluster.wait()  # so that all ranks share out the same list
+    size, shards = store.index["shard_rows"], store.missing()[world.rank :: world.size]
+    world.wait()  # so that all ranks share out the same list
     work = {shard: range(len(store))[shard * size : (shard + 1) * size] for shard in shards}
     total = sum(map(len, work.values()))
-    with tqdm(total=total, desc=index["kind"], disable=not cluster.leads, delay=1) as bar:
+    with tqdm(total=total, desc=index["kind"], disable=not world.leads, delay=1) as bar:
         for shard, numbers in work.items():
             rows = []
             for start in range(0, len(numbers), at_once):
@@ -145,9 +117,8 @@ def _create(folder: Path, index: dict[str, Any], negative: Callable[[], Row]) ->
         )
     _write(folder / "negative.safetensors", [negative()])
     rows = max(1, min(SHARD_ROWS, SHARD_BYTES // row_bytes))
-    partial = (folder / INDEX).with_suffix(".partial")
-    partial.write_text(json.dumps({"version": VERSION, "shard_rows": rows, **index}, indent=1))
-    partial.replace(folder / INDEX)
+    with written_whole(folder / INDEX, overwrite=True) as partial:
+        partial.write_text(dump_versioned(VERSION, {"shard_rows": rows, **index}, indent=1))
 
 
 def _write(path: Path, rows: list[Row]) -> None:

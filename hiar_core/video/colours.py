@@ -17,8 +17,10 @@ _UNTAGGED, _FULL_RANGE, _HDR_CURVES = 2, 2, (16, 18)
 
 
 class Colours:
-    """Uses FFmpeg's scale filter: PyAV's own conversion ignores tags in some versions, and its
-    rounding darkens the picture."""
+    """Converts one stream's frames to RGB with FFmpeg's scale filter.
+
+    PyAV's own conversion ignores tags in some versions, and its rounding darkens the picture.
+    """
 
     def __init__(self, stream: VideoStream) -> None:
         import av

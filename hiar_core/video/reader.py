@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..geometry import FPS, MAX_SECONDS
+from ..base.geometry import MAX_SECONDS, WAN21, Size
 from .colours import Colours
-from .images import Size, fit
+from .images import fit
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
@@ -36,6 +36,8 @@ def opened(source: Source) -> Iterator[InputContainer]:
 
     # An absolute path is never taken for a URL, and a playlist can't reach the network.
     file = str(Path(source).absolute()) if isinstance(source, str | Path) else source
+    if not isinstance(file, str) and file.seekable():
+        file.seek(0)
     options = {"protocol_whitelist": "file"}
     # Old files have tags that are not UTF-8. PyAV 19 always lets them pass, and has no switch.
     lenient: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
@@ -52,19 +54,24 @@ def opened(source: Source) -> Iterator[InputContainer]:
 
 
 def read_frames(
-    source: Source, size: Size | None = None, fps: float | None = FPS, first: int = 0
+    source: Source,
+    size: Size | None = None,
+    fps: float | None = WAN21.fps,
+    first: int = 0,
+    check: Callable[[], None] | None = None,
 ) -> Generator[Tensor, None, None]:
     """uint8 RGB frames [H, W, 3] from number `first` on: upright, with square pixels, and fitted
     to `size`.
 
     They come at `fps` a second whatever the file's own rate is; None gives each stored frame once.
+    `check` is called for every stored frame, the skipped ones too, and may raise to cancel.
     """
     if fps is not None and not 0 < fps < math.inf:
         raise ValueError(f"fps must be above 0; got {fps}")
     with opened(source) as container:
         stream = container.streams.video[0]
         aspect, to_rgb = float(stream.sample_aspect_ratio or 1), Colours(stream)
-        for frame, numbers in _numbered(source, container, fps):
+        for frame, numbers in _numbered(source, container, fps, check):
             if (count := numbers.stop - max(first, numbers.start)) > 0:
                 pixels, aspect_shown = _upright(to_rgb(frame), frame, aspect)
                 size = size or (round(pixels.shape[1] * aspect_shown), pixels.shape[0])
@@ -74,19 +81,23 @@ def read_frames(
                 yield pixels
 
 
-def count_frames(source: Source) -> int:
+def count_frames(
+    source: Source, fps: float = WAN21.fps, check: Callable[[], None] | None = None
+) -> int:
     """How many `read_frames` gives, without the cost of converting them."""
     with opened(source) as container:
-        return sum(len(numbers) for _, numbers in _numbered(source, container, FPS))
+        return sum(len(numbers) for _, numbers in _numbered(source, container, fps, check))
 
 
 def _numbered(
-    source: Source, container: InputContainer, fps: float | None
+    source: Source, container: InputContainer, fps: float | None, check: Callable[[], None] | None
 ) -> Iterator[tuple[VideoFrame, range]]:
     """Each stored frame that is shown at `fps`, and the numbers of the frames that show it."""
     stream, given = container.streams.video[0], 0
     stream.codec_context.thread_type = "AUTO"
     for frame, end in _timed(container, stream):
+        if check:
+            check()
         if fps is None:
             due = given + 1
         elif end > MAX_SECONDS:
@@ -102,7 +113,7 @@ def _numbered(
 
 def _timed(container: InputContainer, stream: VideoStream) -> Iterator[tuple[VideoFrame, float]]:
     """Each frame, and the seconds from the first frame until it leaves the screen."""
-    usual = float(1 / (stream.guessed_rate or Fraction(FPS)))
+    usual = float(1 / (stream.guessed_rate or Fraction(WAN21.fps)))
     shown, origin, start = None, 0.0, 0.0
     for frame in container.decode(stream):
         if shown is None:

@@ -1,45 +1,33 @@
-"""The record, inside an MP4, of the settings that made it."""
+"""The tag, inside an MP4, that holds the settings that made it."""
 
-import json
-from contextlib import closing
-from pathlib import Path
 from typing import Any
 
-from ..geometry import size_within
-from .images import Size
-from .reader import Source, opened, read_frames
+from ..base.stored import dump_versioned, load_versioned, parsing
+from .reader import Source, opened
 
 TAG = "hiar"
-VERSION = 1
+VERSION = 2
+"""`job.record` has the keys of each version."""
 
 
 def settings_tag(settings: dict[str, Any]) -> dict[str, str]:
-    """Container metadata. The JSON is ASCII, so no remuxer's idea of text can alter it."""
-    return {TAG: json.dumps({"version": VERSION, "settings": settings})}
+    """The container metadata that stores `settings`."""
+    return {TAG: dump_versioned(VERSION, {"settings": settings})}
 
 
-def read_settings(path: Source) -> dict[str, Any] | None:
-    """The settings that a `VideoWriter` stored, or None for a video that has none."""
+def read_tag(path: Source) -> tuple[int, dict[str, Any]] | None:
+    """The version and the settings in a video's tag, or None for a video that has none."""
     with opened(path) as container:
         text = container.metadata.get(TAG)
     if text is None:
         return None
-    try:
-        record = json.loads(text)
-        if record["version"] <= VERSION:
-            return dict(record["settings"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path}: its {TAG!r} tag is damaged ({error!r})") from error
-    raise ValueError(
-        f"{path} stores its settings in version {record['version']}, and this release reads up to "
-        f"version {VERSION}: update ComfyUI-HiAR"
-    )
+    subject = f"{path}: its {TAG!r} tag"
+    stored = load_versioned(text, VERSION, subject)
+    with parsing(subject):
+        return stored["version"], dict(stored["settings"])
 
 
-def own_size(source: Source, trained: Size) -> Size:
-    """The size of a video that we made, or else its shape at no more pixels than `trained`."""
-    with closing(read_frames(source)) as frames:
-        height, width, _ = next(frames).shape
-    if not isinstance(source, str | Path):
-        source.seek(0)
-    return (width, height) if read_settings(source) else size_within((width, height), trained)
+def read_settings(path: Source) -> dict[str, Any] | None:
+    """The settings as a `VideoWriter` stored them, or None for a video that has none."""
+    tag = read_tag(path)
+    return None if tag is None else tag[1]

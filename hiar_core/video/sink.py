@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class Sink:
-    """Never raises into FFmpeg: after a failure it drops every write, and `check` reports it."""
+    """A file object that never raises into FFmpeg. It drops writes after a failure; see `check`."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
@@ -53,7 +53,7 @@ class Sink:
             data = data[self._file.write(data) :]
 
     def mark_playable(self) -> None:
-        """The file so far ends on a whole frame."""
+        """Note that the file so far ends on a whole frame."""
         if self._failure is None:
             self._playable = self.tell()
 

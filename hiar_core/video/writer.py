@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..geometry import FPS, MAX_SIDE
-from ..outputs import DEFAULT_CRF, check_crf
+from ..base.geometry import MAX_SIDE, WAN21
+from ..base.outputs import DEFAULT_CRF, check_crf
 from .settings import settings_tag
 from .sink import Sink
 
@@ -28,7 +28,7 @@ _BT709, _LIMITED_RANGE = 1, 1  # FFmpeg's codes
 
 
 class VideoWriter:
-    """Encodes in a background thread. Use it as a context manager, or call `close`.
+    """Writes an MP4 in a background thread. Use it as a context manager, or call `close`.
 
     The path is claimed at once, so a run learns of a bad one before it samples. With `overwrite`,
     an existing file stays as it is until the first frame arrives. `settings` come back from
@@ -45,6 +45,7 @@ class VideoWriter:
         tags: dict[str, str] | None = None,
         crf: int = DEFAULT_CRF,
         overwrite: bool = False,
+        fps: int = WAN21.fps,
     ) -> None:
         if not all(2 <= side <= MAX_SIDE and side % 2 == 0 for side in (width, height)):
             raise ValueError(
@@ -58,28 +59,28 @@ class VideoWriter:
         """How many `write` has taken."""
         self._sink = Sink(self.path, overwrite)
         try:
-            self._open(metadata, crf)
+            self._open(metadata, crf, fps)
         except BaseException:
             self._sink.close()
             raise
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="hiar-video")
         self._pending: deque[Future[None]] = deque()
 
-    def _open(self, metadata: dict[str, str], crf: int) -> None:
+    def _open(self, metadata: dict[str, str], crf: int, fps: int) -> None:
         import av
 
         self._container = av.open(self._sink, "w", format="mp4", options=_MUXER)
         self._container.metadata.update(metadata)
         # By default x264 holds back 40 frames or more, which a killed run would lose.
         options = {"crf": str(crf), "preset": "fast", "tune": "zerolatency"}
-        # Where the conversion below samples colour. Untagged, it shows half a pixel to the left.
+        # The conversion below samples colour at the centre. Untagged, it shows half a pixel left.
         options["chroma_sample_location"] = "center"
-        self._stream = self._container.add_stream("libx264", rate=FPS, options=options)
+        self._stream = self._container.add_stream("libx264", rate=fps, options=options)
         codec = self._stream.codec_context
         codec.width, codec.height, codec.pix_fmt = self.width, self.height, "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = _LIMITED_RANGE
-        codec.gop_size = 4 * FPS  # so that players seek quickly
+        codec.gop_size = 4 * fps  # so that players seek quickly
 
     def write(self, frames: Tensor) -> None:
         """Append uint8 RGB frames [n, H, W, 3]. Waits only while the encoder is behind."""
@@ -92,7 +93,7 @@ class VideoWriter:
             )
         for start in range(0, len(frames), CHUNK_FRAMES):
             self._wait(PENDING_CHUNKS - 1)
-            # A copy, because the caller may reuse its buffer.
+            # The frames are copied, because the caller may reuse its buffer.
             chunk = np.array(frames[start : start + CHUNK_FRAMES].cpu().numpy(), order="C")
             self._pending.append(self._thread.submit(self._encode, chunk, self.frames))
             self.frames += len(chunk)

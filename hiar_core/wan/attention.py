@@ -18,14 +18,12 @@ from .tiled_attention import FEWEST_SCORES, suits_this_cpu, tiled_attention
 
 log = logging.getLogger(__name__)
 
+NO_8BIT = "8-bit attention needs a GPU and SageAttention or FlashAttention 3: using exact."
 _FALLBACKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if q.requires_grad and q.is_cpu and k.shape[2] <= 512:
-        # The fused backward is slow on sequences this short: it was 30% of the demo's training.
-        return (((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v).transpose(1, 2)
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
@@ -46,7 +44,7 @@ def _flash3(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _flash3_fp8(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    # No scales: q and k are normalised, and v is far inside e4m3's range of 448.
+    # FP8 needs no scales here: q and k are normalised, and v is far inside its range of 448.
     return _flash3(*(x.to(torch.float8_e4m3fn) for x in (q, k, v))).to(q.dtype)
 
 
@@ -87,8 +85,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, kernel: Kernel = SDPA) -> Tensor:
 
 
 class _Priority:
-    """SDPA's backend order is process-wide, so passes in flight share one setting: the first in
-    sets it and the last out restores it."""
+    """Puts a kernel's backend first in SDPA's order for the length of a `with` block.
+
+    That order is process-wide, so passes in flight share one setting: the first in sets it and
+    the last out restores it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -170,6 +171,6 @@ def choose_kernel(name: str, device: torch.device, dtype: torch.dtype, head_dim:
         raise ValueError(f"attention on {device} must be one of {', '.join(names)}; got {name!r}")
     asked = [k for k in present if k.name == name or (name == "8bit" and k.lossy)]
     if name == "8bit" and not asked:
-        log.info("8-bit attention needs a GPU and SageAttention or FlashAttention 3: using exact.")
+        log.info(NO_8BIT)
     exact = [kernel for kernel in present if not kernel.lossy]
     return next(kernel for kernel in asked + exact if works(kernel, device, dtype, head_dim))

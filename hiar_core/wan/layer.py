@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import attention
+from .attention import SDPA, attention
 from .rope import rotate
 
 EPS = 1e-6
 T = TypeVar("T")
 
 
-class Text:
-    """A prompt [B, tokens, width] together with what a run has worked out from it."""
+class PromptCache:
+    """A prompt [B, tokens, width] and the keys and values that layers have made of it."""
 
     def __init__(self, embedding: Tensor) -> None:
         self.embedding = embedding
@@ -57,8 +57,13 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """Self-attention splits the layer into two halves whose shapes do not depend on the cache,
-    so they compile once while the window fills."""
+    """One layer, as a function before self-attention and one after it.
+
+    Their shapes do not depend on the cache, so they compile once while the window fills.
+    """
+
+    text_kernel = SDPA
+    """The kernel of the cross-attention."""
 
     def __init__(self, dim: int, ffn_dim: int, heads: int) -> None:
         super().__init__()
@@ -88,7 +93,7 @@ class Layer(nn.Module):
         attention_gate, shift, scale, ffn_gate = modulation.unbind(3)[2:]
         x = torch.addcmul(x, self.self_attn.o(attended), attention_gate)
         q = self.cross_attn.queries(self.norm3(x).to(x.dtype)).flatten(1, 2)
-        x = x + self.cross_attn.o(attention(q, text_k, text_v).reshape(x.shape))
+        x = x + self.cross_attn.o(attention(q, text_k, text_v, self.text_kernel).reshape(x.shape))
         return torch.addcmul(x, self.ffn(modulate(x, shift, scale)), ffn_gate)
 
     def forward(
@@ -97,33 +102,33 @@ class Layer(nn.Module):
         time: Tensor,
         text_rows: Tensor,
         rotation: Tensor,
-        text: Text,
+        text: PromptCache,
         attend: Callable[[Tensor, Tensor, Tensor], Tensor],
         skip: int,
-        halves: "Halves",
+        functions: "LayerFunctions",
     ) -> Tensor:
         """The output for all but the first `skip` frames, which only give keys and values."""
         modulation = time + self.modulation.to(time)
-        if skip:  # one layer of a pass at most, so not worth another compiled graph
+        if skip:  # only a pass's last layer skips, which is not worth another compiled graph
             attended = attend(*self.before_attention(x, modulation, rotation, skip))
-            # Copies, because a view's strides would be another graph too.
+            # These are copied, because a view's strides would need another graph too.
             x, modulation = (
                 t[:, skip:].clone(memory_format=torch.contiguous_format) for t in (x, modulation)
             )
         else:
-            attended = attend(*halves.before(self, x, modulation, rotation))
+            attended = attend(*functions.before(self, x, modulation, rotation))
         if not x.shape[1]:
             return x
         text_k, text_v = text.once(self, lambda: self.cross_attn.keys_values(text_rows))
-        return halves.after(self, x, attended.reshape(x.shape), modulation, text_k, text_v)
+        return functions.after(self, x, attended.reshape(x.shape), modulation, text_k, text_v)
 
 
 @dataclass(frozen=True)
-class Halves:
-    """The two halves of a layer as plain functions, for a run to replace with compiled ones."""
+class LayerFunctions:
+    """A layer's work before and after self-attention, which a run may swap for compiled code."""
 
     before: Callable[..., tuple[Tensor, Tensor, Tensor]] = Layer.before_attention
     after: Callable[..., Tensor] = Layer.after_attention
 
 
-EAGER = Halves()
+EAGER = LayerFunctions()

@@ -1,13 +1,15 @@
 """Rotary positions over (frame, row, column)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from ..devices import upload
+from ..base.devices import upload
 
 
 def rotation_table(
-    frames: range, rows: int, columns: int, head_dim: int, device: torch.device
+    frames: Sequence[int], rows: int, columns: int, head_dim: int, device: torch.device
 ) -> Tensor:
     """(cos, sin) for each token and channel pair: float32 [F, rows * columns, 1, head_dim / 2, 2].
 
@@ -16,7 +18,7 @@ def rotation_table(
     """
     spatial = head_dim // 6
 
-    def axis(positions: range, pairs: int) -> Tensor:
+    def axis(positions: Sequence[int], pairs: int) -> Tensor:
         exponents = torch.arange(pairs, dtype=torch.float64, device="cpu") / pairs
         angles = torch.outer(exponents.new_tensor(positions), 10000**-exponents)
         return upload(torch.stack([angles.cos(), angles.sin()], -1).float(), device)
@@ -39,3 +41,11 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
     else:
         rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(table))
     return rotated.flatten(-2).to(x.dtype)
+
+
+def shift_keys(keys: Tensor, offsets: Sequence[int]) -> Tensor:
+    """Rotated keys [B, F, tokens, heads, head_dim], each frame moved in time by its offset.
+
+    Rotations add up, so a move is one more rotation of the channels that follow time.
+    """
+    return rotate(keys, rotation_table(offsets, 1, 1, keys.shape[-1], keys.device))

@@ -8,16 +8,13 @@ import html
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoints.hub import locate
-from ..checkpoints.quantisation import dequantised
-from ..checkpoints.reading import naming, read_tensors
-from ..devices import default_dtype
+from ..base.devices import default_dtype
+from .quantisation import dequantised
 
 log = logging.getLogger(__name__)
 
@@ -46,25 +43,36 @@ _FROM_WAN = (
 
 
 def clean(prompt: str) -> str:
-    """As Wan's training captions were cleaned."""
+    """The prompt cleaned as Wan's training captions were."""
     import ftfy
 
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
 
 
 class UMT5:
-    """A `codec.TextEncoder` from Wan's, transformers' or ComfyUI's files, at any size."""
+    """A `codec.TextEncoder` over tensors in Wan's, transformers' or ComfyUI's names, at any size.
 
-    def __init__(self, path: Path, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        self.path, self.device = path, device
+    Args:
+        name: what messages call the file.
+        find_tokenizer: called once the tensors have passed their checks, since it may download.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        tensors: Mapping[str, Tensor],
+        find_tokenizer: Callable[[], Callable[[str], list[int]]],
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.name, self.device = name, device
         dtype = dtype or default_dtype(device)
         self.dtype = torch.float32 if dtype == torch.float16 else dtype  # T5 overflows float16
-        self._stored = {_renamed(name): tensor for name, tensor in read_tensors(path)[0].items()}
+        self._stored = {_renamed(key): tensor for key, tensor in tensors.items()}
         self._weights = dequantised(self._stored, self.dtype)
-        with naming(path):
-            self._config = _config(self._stored)
-            self._check_tensors()
-            self._tokenize = _tokenizer(path, self._stored.get("spiece_model"))
+        self._config = _config(self._stored)
+        self._check_tensors()
+        self._tokenize = find_tokenizer()
 
     def _layer(self) -> Any:
         """transformers' layer, without weights."""
@@ -85,7 +93,7 @@ class UMT5:
                 raise ValueError(f"it has no tensor {name} of shape {shape}. {_ADVICE}")
 
     def tokens(self, prompt: str) -> list[int]:
-        """At most 512 ids, of which the last is the end token."""
+        """The prompt's token ids: at most 512, of which the last is the end token."""
         ids = self._tokenize(clean(prompt))
         if len(ids) >= MAX_TOKENS:
             log.warning(
@@ -95,7 +103,7 @@ class UMT5:
                 MAX_TOKENS,
             )
         if max(ids, default=0) >= self._config.vocab_size:
-            raise ValueError(f"{self.path}: its tokenizer belongs to another model. {_ADVICE}")
+            raise ValueError(f"{self.name}: its tokenizer belongs to another model. {_ADVICE}")
         return [*ids[: MAX_TOKENS - 1], END_TOKEN]
 
     @torch.no_grad()
@@ -114,17 +122,17 @@ class UMT5:
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
         if not all(values.isfinite().all() for values in rows.values()):
-            raise FloatingPointError(f"{self.path} gave NaN or infinity: download it again")
+            raise FloatingPointError(f"{self.name} gave NaN or infinity: download it again")
         return torch.nn.utils.rnn.pad_sequence([rows[p] for p in prompts], batch_first=True)
 
     def _load(self, name: str) -> Tensor:
-        """Quantised weights cross to the device as stored, and are scaled there."""
+        """One weight on the device. A quantised one crosses as stored, and is scaled there."""
         layer = name.removesuffix("weight")
         parts = {k: v.to(self.device) for k, v in self._stored.items() if k.startswith(layer)}
         return dequantised(parts, self.dtype)[name].to(self.dtype)
 
     def _encode(self, prompts: list[list[int]]) -> list[Tensor]:
-        """Each prompt goes through a layer alone, so there is no padding to compute or mask."""
+        """Each prompt's rows. It goes through a layer alone, so there is no padding to mask."""
         table = self._weights[_EMBEDDING]
         hidden = [table[torch.tensor([ids])].to(self.device, self.dtype) for ids in prompts]
         for index in range(self._config.num_layers):
@@ -166,33 +174,3 @@ def _config(tensors: Mapping[str, Tensor]) -> Any:
     )
     config._attn_implementation = "eager"
     return config
-
-
-def _tokenizer(path: Path, embedded: Tensor | None) -> Callable[[str], list[int]]:
-    """The one inside the file, else one where Wan or diffusers keep theirs, else the hub's."""
-    from sentencepiece import SentencePieceProcessor
-    from tokenizers import Tokenizer
-
-    if embedded is not None:
-        name, data = "its tokenizer", embedded.numpy().tobytes()
-    else:  # read here, because sentencepiece can't open every Windows path
-        file = _tokenizer_file(path)
-        name, data = str(file), file.read_bytes()
-    try:
-        if not name.endswith(".json"):
-            return SentencePieceProcessor(model_proto=data).encode
-        tokenizer = Tokenizer.from_buffer(data)
-    except (RuntimeError, ValueError) as error:
-        raise ValueError(f"{name} is damaged: download it again") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
-
-
-def _tokenizer_file(path: Path) -> Path:
-    home = path if path.is_dir() else path.parent
-    for folder in (home / "google" / "umt5-xxl", home, home.parent / "tokenizer"):
-        for file in (folder / "tokenizer.json", folder / "spiece.model"):
-            if file.is_file():
-                return file
-    return locate("umt5-tokenizer") / "tokenizer.json"

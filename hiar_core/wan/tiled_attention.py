@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 QUERY_TILE, KEY_TILE = 1280, 1536  # a tile of scores stays in the processor's cache
-FEWEST_SCORES = 100_000  # a head; below this the calls cost more than they save
+FEWEST_SCORES = 100_000  # with fewer scores a head, the calls cost more than they save
 
 
 def suits_this_cpu() -> bool:

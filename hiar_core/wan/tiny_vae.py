@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from ..codec import Decode, DecoderMemory
-from ..devices import Device, without_weights
-from ..geometry import CHANNELS
+from ..base.codec import Decode, DecoderMemory
+from ..base.devices import Device, without_weights
+from ..base.geometry import WAN21
 from .vae import statistics
 from .vae_layers import (
     Frames,
@@ -60,10 +60,12 @@ def _holding(layer: nn.Module) -> nn.Module:
 class TinyDecoder(nn.Module):
     """A `codec.Decoder`. taew2_1 takes normalised latents; lighttaew2_1 needs `raw`."""
 
+    latent_format = WAN21
+
     def __init__(self, widths: tuple[int, ...] = WIDTHS, raw: bool = False) -> None:
         super().__init__()
         self.widths, self.raw = widths, raw
-        layers: dict[int, nn.Module] = {1: nn.Conv2d(CHANNELS, widths[0], 3)}
+        layers: dict[int, nn.Module] = {1: nn.Conv2d(WAN21.channels, widths[0], 3)}
         for place, dim, out, growth in zip(PLACES, widths, widths[1:], GROWTH, strict=False):
             for block in range(place, place + 3):
                 inputs = {0: 2 * dim, 2: dim, 4: dim}
@@ -83,7 +85,7 @@ class TinyDecoder(nn.Module):
         *,
         raw: bool = False,
     ) -> "TinyDecoder":
-        """From a TAEHV file's tensors; its encoder is left out."""
+        """The decoder in a TAEHV file's tensors. Its encoder is left out."""
         tensors = {name: tensor for name, tensor in tensors.items() if name.startswith("decoder.")}
         names = (f"decoder.{place}.weight" for place in (1, 8, 14, 20))
         widths = tuple(
@@ -106,7 +108,7 @@ class TinyDecoder(nn.Module):
         return self.decoder["1"].weight.dtype
 
     def decoding(self, *, compile: bool = False) -> Decode:
-        return decoding_stream(self.start_decoder, compile)
+        return decoding_stream(self.start_decoder, self.latent_format, compile)
 
     def start_decoder(self, prepare: Prepare = eagerly) -> Callable[[Tensor], Tensor]:
         """The step of a `decoding_stream`: its pixels are not yet clamped or rounded."""

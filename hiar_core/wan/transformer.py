@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from ..base.devices import without_weights
+from ..base.geometry import LATENT_FORMATS, PATCH, WAN21, LatentFormat
 from ..config import SamplerConfig
-from ..devices import without_weights
-from ..geometry import CHANNELS, PATCH
 from .attention import SDPA, Kernel, attention
-from .layer import EAGER, Halves, Layer, Text, modulate, new_modulation
+from .layer import EAGER, Layer, LayerFunctions, PromptCache, modulate, new_modulation
 from .rope import rotation_table
 
 TIME_FEATURES = 256
@@ -21,7 +21,7 @@ TIME_FEATURES = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The defaults are Wan2.1 1.3B."""
+    """A transformer's sizes. The defaults are those of Wan2.1 1.3B."""
 
     dim: int = 1536
     ffn_dim: int = 8960
@@ -29,6 +29,17 @@ class Architecture:
     head_dim: int = 128
     text_dim: int = 4096
     text_len: int = 512
+    channels: int = WAN21.channels
+    """The channels of the latents, which decide their format."""
+
+    def __post_init__(self) -> None:
+        if self.channels not in LATENT_FORMATS:
+            known = " or ".join(map(str, LATENT_FORMATS))
+            raise ValueError(f"channels must be {known}; got {self.channels}")
+
+    @property
+    def latent_format(self) -> LatentFormat:
+        return LATENT_FORMATS[self.channels]
 
     @property
     def heads(self) -> int:
@@ -57,9 +68,9 @@ def time_features(timesteps: Tensor) -> Tensor:
 
 
 class Head(nn.Module):
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, channels: int) -> None:
         super().__init__()
-        self.head = nn.Linear(dim, PATCH * PATCH * CHANNELS)
+        self.head = nn.Linear(dim, PATCH * PATCH * channels)
         self.modulation = new_modulation(2, dim)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
@@ -68,7 +79,7 @@ class Head(nn.Module):
 
 
 class WanTransformer(nn.Module):
-    """Holds weights and nothing of a run.
+    """The network. It holds weights and nothing of a run.
 
     The forward pass calls its leaves and never reads their weights, so any of them may be
     swapped for a layer that is quantised, patched or offloaded.
@@ -86,7 +97,7 @@ class WanTransformer(nn.Module):
         super().__init__()
         self.architecture = architecture
         dim, patch = architecture.dim, (1, PATCH, PATCH)
-        self.patch_embedding: nn.Module = nn.Conv3d(CHANNELS, dim, patch, stride=patch)
+        self.patch_embedding: nn.Module = nn.Conv3d(architecture.channels, dim, patch, stride=patch)
         self.text_embedding = nn.Sequential(
             nn.Linear(architecture.text_dim, dim), nn.GELU(approximate="tanh"), nn.Linear(dim, dim)
         )
@@ -97,7 +108,7 @@ class WanTransformer(nn.Module):
         self.blocks = nn.ModuleList(
             Layer(dim, architecture.ffn_dim, architecture.heads) for _ in range(architecture.layers)
         )
-        self.head = Head(dim)
+        self.head = Head(dim, architecture.channels)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -108,7 +119,7 @@ class WanTransformer(nn.Module):
         return self.compute_device or self.head.modulation.device
 
     def pad_text(self, text: Tensor) -> Tensor:
-        """Cross-attention has no mask and the weights were trained with the padding: it matters."""
+        """`text` with zero rows up to `text_len`, which cross-attention was trained to see."""
         padding = self.architecture.text_len - text.shape[1]
         return F.pad(text.to(self.device, self.dtype), (0, 0, 0, padding))
 
@@ -116,20 +127,20 @@ class WanTransformer(nn.Module):
         self,
         latents: Tensor,
         timesteps: Tensor,
-        text: Tensor | Text,
+        text: Tensor | PromptCache,
         attend: Attend = full_attention,
         *,
         start: int = 0,
         skip: int = 0,
-        halves: Halves = EAGER,
+        functions: LayerFunctions = EAGER,
     ) -> Tensor:
-        """The velocity, noise minus x0: [B, 16, F - skip, h, w] in the compute dtype.
+        """The velocity, noise minus x0: [B, C, F - skip, h, w] in the compute dtype.
 
         Args:
-            latents: [B, 16, F, h, w], on the model's device.
+            latents: [B, C, F, h, w], on the model's device.
             timesteps: [B or 1, F], each frame's noise level in 0..1000.
             text: [B, tokens, text_dim].
-            start: the first frame's position in the video.
+            start: the first latent frame's rotary position.
             skip: leading frames that are only being committed. Their work stops at the last
                 layer's keys and values.
         """
@@ -138,7 +149,7 @@ class WanTransformer(nn.Module):
         x = rearrange(x, "b d f r c -> b f (r c) d").contiguous()
         time = self.time_embedding(time_features(timesteps).to(x.dtype)).to(x.dtype)
         layer_time = self.time_projection(time).to(x.dtype).unflatten(-1, (1, 6, -1))
-        prompt = text if isinstance(text, Text) else Text(text)
+        prompt = text if isinstance(text, PromptCache) else PromptCache(text)
         text_rows = prompt.once(self, lambda: self.text_embedding(self.pad_text(prompt.embedding)))
         rotation = rotation_table(
             range(start, start + frames), rows, columns, self.architecture.head_dim, x.device
@@ -146,7 +157,14 @@ class WanTransformer(nn.Module):
         for index, layer in enumerate(self.blocks):
             skipped = skip if index == len(self.blocks) - 1 else 0
             x = layer(
-                x, layer_time, text_rows, rotation, prompt, partial(attend, index), skipped, halves
+                x,
+                layer_time,
+                text_rows,
+                rotation,
+                prompt,
+                partial(attend, index),
+                skipped,
+                functions,
             )
         if skip == frames:
             return latents[:, :, :0]
@@ -155,6 +173,10 @@ class WanTransformer(nn.Module):
 
 
 def empty_model(architecture: Architecture) -> WanTransformer:
-    """On the meta device: names and shapes, for weights to be assigned to."""
+    """A model on the meta device: names and shapes, for weights to be assigned to."""
     with without_weights():
         return WanTransformer(architecture)
+
+
+def parameter_count(architecture: Architecture) -> int:
+    return sum(weight.numel() for weight in empty_model(architecture).parameters())

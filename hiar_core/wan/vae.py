@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..codec import Decode, DecoderMemory, Encode
-from ..devices import Device, without_weights
-from ..geometry import CHANNELS
+from ..base.codec import Decode, DecoderMemory, Encode
+from ..base.devices import Device, without_weights
+from ..base.geometry import WAN21
 from .vae_layers import (
     Attention,
     Downsample,
@@ -27,20 +27,13 @@ from .vae_layers import (
 from .vae_stream import decoding_stream, eagerly, encoding_stream
 from .vae_weights import load_weights, original_name
 
-# The transformer works on (z - MEAN) / STD.
-# fmt: off
-MEAN = (-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
-        0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921)
-STD = (2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
-       3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.9160)
-# fmt: on
-
+CHANNELS = WAN21.channels
 WORKING_FRAMES = 14  # full-size feature maps alive at the peak, counted on meta tensors
 
 
 def statistics(device: torch.device) -> tuple[Tensor, Tensor]:
-    """MEAN and STD, float32 [16]."""
-    return torch.tensor(MEAN, device=device), torch.tensor(STD, device=device)
+    """The mean and the deviation of each channel, float32 [16]."""
+    return torch.tensor(WAN21.mean, device=device), torch.tensor(WAN21.std, device=device)
 
 
 class Half(nn.Module):
@@ -100,6 +93,8 @@ class Decoder(Half):
 class WanVAE(nn.Module):
     """A `codec.Codec` whose parameters have the names of Wan's own checkpoint."""
 
+    latent_format = WAN21
+
     def __init__(self, dim: int = 96) -> None:
         super().__init__()
         self.dim = dim
@@ -112,7 +107,7 @@ class WanVAE(nn.Module):
     def from_tensors(
         cls, tensors: Mapping[str, Tensor], device: Device = "cpu", dtype: torch.dtype | None = None
     ) -> "WanVAE":
-        """From Wan's or diffusers' layout, at the width that the tensors have."""
+        """The VAE in Wan's or diffusers' layout, at the width that the tensors have."""
         tensors = {original_name(name): tensor for name, tensor in tensors.items()}
         gamma = tensors.get("decoder.head.0.gamma")
         with without_weights():
@@ -129,7 +124,7 @@ class WanVAE(nn.Module):
         return self.conv2.weight.dtype
 
     def decoding(self, *, compile: bool = False) -> Decode:
-        return decoding_stream(self.start_decoder, compile)
+        return decoding_stream(self.start_decoder, self.latent_format, compile)
 
     def start_decoder(self, prepare: Prepare = eagerly) -> Callable[[Tensor], Tensor]:
         """The step of a `decoding_stream`: its pixels are not yet clamped or rounded."""
@@ -148,7 +143,7 @@ class WanVAE(nn.Module):
         return DecoderMemory(self.decoder.state_values(pixels) * size, working * size)
 
     def encoding(self) -> Encode:
-        return encoding_stream(self._start_encoder)
+        return encoding_stream(self._start_encoder, self.latent_format)
 
     def _start_encoder(self) -> Callable[[Tensor], Tensor]:
         run, (mean, std) = self.encoder.start(), statistics(self.device)

@@ -110,7 +110,7 @@ def remembering(function: Callable[..., tuple[Frames, Frames]], *weights: Any) -
         while frames:
             done, history = function(frames[:2], history, *weights)
             outputs += done
-            del frames[:2]  # or the caller would keep them on the device
+            del frames[:2]  # otherwise the caller's list keeps them on the device
         return outputs
 
     return step

@@ -1,6 +1,5 @@
 """Streams of latents to uint8 frames and back, whichever network does the work."""
 
-import logging
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codec import Decode, Encode
-from ..compilation import RECOMPILE_LIMIT, TOLERANCE
-from ..geometry import CHANNELS, SPACE_STRIDE, TIME_STRIDE
+from ..base.codec import Decode, Encode
+from ..base.geometry import LatentFormat
+from .compilation import compiles_correctly
 from .vae_layers import Frames, Prepare
-
-log = logging.getLogger(__name__)
 
 
 def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,28 +38,27 @@ class Compiler:
             shapes = (function, *(frame.shape for frame in frames + history))
             if shapes in self._checked:
                 return compiled()(*arguments)
-            expected = function(*arguments)[0][-1]
-            try:
-                with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
-                    result = compiled()(*arguments)
-                norms = (x.norm(dtype=torch.float32) for x in (result[0][-1] - expected, expected))
-                error, scale = map(float, norms)
-                if not error <= TOLERANCE * scale:
-                    raise ArithmeticError(f"its result is off by {error:.2g} in {scale:.2g}")
-            except Exception as failure:  # no compiler, no Triton, an unsupported dtype, and so on
-                log.warning("Compilation failed, so the decoder runs eagerly: %s", failure)
+            expected, results = function(*arguments)[0][-1], []
+
+            def last_frame() -> Tensor:
+                results.append(compiled()(*arguments))
+                return results[0][0][-1]
+
+            if not compiles_correctly("decoder", last_frame, expected):
                 self._failed = True
                 return function(*arguments)
             self._checked.add(shapes)
-            return result
+            return results[0]
 
         return run
 
 
 def decoding_stream(
-    start: Callable[[Prepare], Callable[[Tensor], Tensor]], compile: bool
+    start: Callable[[Prepare], Callable[[Tensor], Tensor]],
+    latent_format: LatentFormat,
+    compile: bool,
 ) -> Decode:
-    """`start` gives a step from a latent frame [B, h, w, 16] to floats [B, n, H, W, 3] in 0..255.
+    """`start` gives a step from a latent frame [B, h, w, C] to floats [B, n, H, W, 3] in 0..255.
 
     It is called with the first latents, so a stream takes no memory until it is used.
     """
@@ -71,10 +67,10 @@ def decoding_stream(
 
     @torch.no_grad()
     def decode(latents: Tensor) -> Tensor:
-        if latents.ndim != 5 or latents.shape[1] != CHANNELS or not latents.numel():
+        if latents.ndim != 5 or latents.shape[1] != latent_format.channels or not latents.numel():
             raise ValueError(
-                f"Wan 2.1 latents are [batch, {CHANNELS}, frames, height, width]; "
-                f"got {list(latents.shape)}"
+                f"{latent_format.name} latents are [batch, {latent_format.channels}, frames, "
+                f"height, width]; got {list(latents.shape)}"
             )
         same_shape(latents.shape[0], *latents.shape[3:])
         frames = latents.permute(2, 0, 3, 4, 1)
@@ -99,9 +95,12 @@ def _to_bytes(pixels: Tensor, latent: Tensor) -> Tensor:
     return pixels if pixels.is_meta else pixels.cpu()
 
 
-def encoding_stream(start: Callable[[], Callable[[Tensor], Tensor]]) -> Encode:
-    """`start` gives a step from uint8 [B, 1 at first and then 4, H, W, 3] to [B, h, w, 16]."""
+def encoding_stream(
+    start: Callable[[], Callable[[Tensor], Tensor]], latent_format: LatentFormat
+) -> Encode:
+    """`start` gives a step from uint8 [B, 1 at first and then 4, H, W, 3] to [B, h, w, C]."""
     started, same_shape, lead = cache(start), _same_shape("frames"), 1
+    space, time = latent_format.space_stride, latent_format.time_stride
 
     @torch.no_grad()
     def encode(frames: Tensor) -> Tensor:
@@ -112,13 +111,15 @@ def encoding_stream(start: Callable[[], Callable[[Tensor], Tensor]]) -> Encode:
                 f"got {frames.dtype} {list(frames.shape)}"
             )
         batch, count, height, width, _ = frames.shape
-        if height % SPACE_STRIDE or width % SPACE_STRIDE:
-            raise ValueError(f"sides must be multiples of {SPACE_STRIDE}; got {width}x{height}")
-        if not count or (count - lead) % TIME_STRIDE:
-            raise ValueError(f"the VAE takes 4n + 1 frames at first and 4n after; got {count}")
+        if height % space or width % space:
+            raise ValueError(f"sides must be multiples of {space}; got {width}x{height}")
+        if not count or (count - lead) % time:
+            raise ValueError(
+                f"the VAE takes {time}n + 1 frames at first and {time}n after; got {count}"
+            )
         same_shape(batch, height, width)
-        groups = frames.tensor_split(list(range(lead, count, TIME_STRIDE)), 1)
-        lead = TIME_STRIDE
+        groups = frames.tensor_split(list(range(lead, count, time)), 1)
+        lead = time
         latents = torch.stack([started()(group).cpu() for group in groups], 1)
         if not latents.isfinite().all():
             raise FloatingPointError("the VAE gave NaN or infinity: run it in bfloat16 or float32")
@@ -128,7 +129,7 @@ def encoding_stream(start: Callable[[], Callable[[Tensor], Tensor]]) -> Encode:
 
 
 def _same_shape(what: str) -> Callable[..., None]:
-    """History would broadcast against another batch size, and give wrong frames silently."""
+    """A check that a stream keeps its first shape. History would silently broadcast to another."""
     first: tuple[int, ...] = ()
 
     def check(*shape: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ..devices import Device, default_dtype
+from ..base.devices import Device, default_dtype
 
 ADVICE = "use wan_2.1_vae.safetensors, Wan2.1_VAE.pth or, for the lossy tiny decoder, taew2_1"
 

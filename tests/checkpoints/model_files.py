@@ -6,7 +6,8 @@ import torch
 from reference import seeded
 from safetensors.torch import save_file
 
-from hiar_core import load_model
+from hiar_core import SamplerChanges, load_model
+from hiar_core.job.model_info import ModelInfo, choose_settings
 from hiar_core.wan.transformer import Architecture
 
 SIZE = {"dim": 128, "ffn_dim": 64, "layers": 2}
@@ -67,3 +68,7 @@ def velocities(ours, theirs):
             ours(latents, torch.full((1, 2), 625.0), text),
             theirs(latents, torch.tensor([625.0]), text).sample,
         )
+
+
+def settings_of(checkpoint):
+    return choose_settings(ModelInfo.of(checkpoint), None, SamplerChanges())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from model_files import ARCHITECTURE, assert_same, loaded, prefixed, weights, write
+from model_files import ARCHITECTURE, assert_same, loaded, prefixed, settings_of, weights, write
 
 from hiar_core.checkpoints import PRESETS, read_checkpoint, save_lora, save_model, saving
 from hiar_core.checkpoints.reading import read_tensors
@@ -57,7 +57,7 @@ def test_convert_merges_rounds_and_records_a_preset_when_asked(hiar):
     assert hiar("convert", "hiar.pt", "-o", "新 的/a.safetensors", *options.split())[0] == 0
     expected = loaded("hiar.pt", torch.bfloat16, loras=[("lora.safetensors", 0.5)])
     assert_same(read_tensors("新 的/a.safetensors")[0], expected)
-    assert read_checkpoint("新 的").sampler_settings() == PRESETS["causvid"].settings
+    assert settings_of(read_checkpoint("新 的")).config == PRESETS["causvid"].settings
 
 
 def test_convert_overwrites_only_when_asked_and_never_its_source(hiar):

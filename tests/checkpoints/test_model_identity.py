@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from model_files import ARCHITECTURE, loaded, prefixed, weights, write
+from model_files import ARCHITECTURE, loaded, prefixed, settings_of, weights, write
 
 from hiar_core import SamplerConfig, load_model
 from hiar_core.checkpoints import PRESETS, Card, identity, read_checkpoint, save_model
@@ -84,8 +84,8 @@ def test_a_renamed_file_is_hashed_only_if_it_has_a_released_size(tmp_path, monke
 def test_an_unknown_file_loads_but_needs_a_preset_to_sample(tmp_path):
     path = write(tmp_path / "mine.pt")
     with pytest.raises(ValueError, match=rf"mine\.pt.*{', '.join(PRESETS)}"):
-        read_checkpoint(path).sampler_settings()
-    assert read_checkpoint(path, "causvid").sampler_settings() == PRESETS["causvid"].settings
+        settings_of(read_checkpoint(path))
+    assert settings_of(read_checkpoint(path, "causvid")).config == PRESETS["causvid"].settings
     assert load_model(read_checkpoint(path), preset="hiar").settings == SamplerConfig()
     with pytest.raises(ValueError, match=r"no preset 'hair'.*self-forcing"):
         read_checkpoint("hiar", "hair")
@@ -115,17 +115,17 @@ def test_models_for_other_samplers_load_but_do_not_sample(tmp_path, file, cause,
     save_model(tmp_path / "renamed.safetensors", found.tensors, found.architecture, found.card)
     for checkpoint in (found, read_checkpoint(tmp_path / "renamed.safetensors", preset)):
         with pytest.raises(ValueError, match=f"{checkpoint.path.name}.*{cause}"):
-            checkpoint.sampler_settings()
+            settings_of(checkpoint)
     assert loaded(found).keys() == weights().keys()
 
 
 @pytest.mark.parametrize("preset", [None, "hiar"])
 @pytest.mark.parametrize("file", ["ode_init.pt", "longlive_base.pt", "framewise/causal_cd.pt"])
-def test_an_initialisation_is_labelled_and_warned_about(tmp_path, caplog, file, preset):
+def test_an_initialisation_is_labelled_and_warned_about(tmp_path, file, preset):
     checkpoint = read_checkpoint(write(tmp_path / file), preset)
     assert "(initialisation)" in checkpoint.describe()
-    assert checkpoint.sampler_settings().steps == 4
-    assert "expect poor video" in caplog.text
+    assert settings_of(checkpoint).config.steps == 4
+    assert "expect poor video" in settings_of(checkpoint).warnings[0]
 
 
 def test_format_version_1_still_opens():

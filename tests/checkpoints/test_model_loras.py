@@ -8,6 +8,7 @@ from model_files import (
     diffusers_model,
     loaded,
     prefixed,
+    settings_of,
     weights,
     write,
 )
@@ -155,7 +156,7 @@ def test_our_lora_given_as_the_model_finds_its_base(tmp_path, base, recorded):
     lora = tmp_path / "model.safetensors"
     save_lora(lora, FACTORS, RANK, replace(CARD, base=recorded.format(base)))
     assert_same(loaded(lora), merged(1), 1e-6)
-    assert read_checkpoint(lora).sampler_settings() == CARD.settings
+    assert settings_of(read_checkpoint(lora)).config == CARD.settings
 
 
 def test_a_lora_whose_base_is_gone_or_is_a_loop_says_so(tmp_path):

@@ -22,8 +22,8 @@ from seeded_models import relative_error
 from hiar_core import load_model
 from hiar_core.checkpoints import checkpoint, loading, read_checkpoint
 from hiar_core.checkpoints.layouts import wan_name
-from hiar_core.checkpoints.quantisation import dequantised
 from hiar_core.checkpoints.reading import read_tensors
+from hiar_core.wan.quantisation import dequantised
 
 WRAPPERS = ["", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod."]
 

@@ -57,6 +57,7 @@ def test_any_missing_tensor_is_named(tmp_path_factory, name):
         ({"config": "{"}, "damaged"),
         ({"hiar": '{"version": 2}'}, "format version 2.*Update"),
         ({"hiar": '{"version": 1, "card": {"colour": 1}}'}, "damaged"),
+        ({"hiar": '{"version": 1, "card": {"settings": {"new": 1}}}'}, "setting 'new'.*Update"),
         ({"hiar": "[]"}, "damaged"),
         (
             {"_quantization_metadata": json.dumps({"layers": {"head.head": {"format": "nvfp4"}}})},

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from hiar_core.base.devices import default_dtype
 from hiar_core.bench import subjects
 from hiar_core.cli import main
-from hiar_core.devices import default_dtype
 from hiar_core.wan.attention import present_kernels
 
 CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from seeded_parts import tiny_file, umt5_file
 from hiar_core import flow, placement
 from hiar_core.checkpoints import read_checkpoint, save_model
 from hiar_core.cli import main
-from hiar_core.cli.jobs import slug
+from hiar_core.cli.destinations import slug
 from hiar_core.video import VideoWriter, read_frames, read_settings
 
 
@@ -127,7 +127,7 @@ def test_a_list_never_overwrites_its_input(generate, capsys, use):
 
 @pytest.mark.parametrize("mistake", ["--crf 99", "--image a.txt", "--continue a.txt", ""])
 def test_a_cheap_mistake_is_found_before_a_model_is_fetched(monkeypatch, capsys, mistake):
-    monkeypatch.setattr("hiar_core.cli.recipe.read_checkpoint", None)
+    monkeypatch.setattr("hiar_core.job.file_loader.read_checkpoint", None)
     Path("a.txt").write_text("a fox")
     assert main(["generate", "a fox" if mistake else "a.txt", *mistake.split()]) == 1
     assert (mistake or "--prompts").split()[-1] in capsys.readouterr().err
@@ -211,7 +211,7 @@ def test_the_fast_mode_says_what_it_used(generate, tmp_path):
         (["x", "--context", "clean", "--devices", "cpu", "cpu"], "no pipeline"),
         (["x", "--devices", "cuda:99"], "this machine has"),
         (["x", "--fp8"], "FP8 linears need"),
-        (["x", "--negative", "blur"], "--guidance"),
+        (["x", "--denoise", "0.5"], "give a source"),
         (["x", "--overlap", "2"], "whole blocks"),
     ],
 )
@@ -224,7 +224,7 @@ def test_a_mistake_gets_one_message_and_leaves_no_file(generate, capsys, argumen
 
 def test_too_little_memory_is_refused_before_the_weights_load(generate, capsys, monkeypatch):
     monkeypatch.setattr(placement, "free_memory", lambda device: 20_000_000)
-    monkeypatch.setattr("hiar_core.cli.studio.load_model", None)
+    monkeypatch.setattr("hiar_core.job.file_loader.load_model", None)
     assert generate("a fox", "--size", "832x480") == 1
     assert "would fit with the size" in capsys.readouterr().err
 
@@ -283,7 +283,7 @@ def test_a_failure_midway_keeps_the_video_so_far(
         if block.index == 2:
             raise failure
 
-    monkeypatch.setattr("hiar_core.worker._check_finite", fail_at_the_third_block)
+    monkeypatch.setattr("hiar_core.runtime.worker._check_finite", fail_at_the_third_block)
     assert generate("a fox", "-o", "a.mp4") == status
     assert message in capsys.readouterr().err
     assert len(frames("a.mp4")) == 21

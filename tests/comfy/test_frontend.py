@@ -64,7 +64,7 @@ def test_a_workflow_posts_every_input_that_its_nodes_define_and_no_other(fronten
 def test_drafts_play_and_sharpen_while_the_grid_fills_by_device(frontend):
     page, node = frontend.page, opened(frontend, "HiAR multi-GPU", "HiARPipelineSampler")
     grid = {"blocks": 2, "steps": 2, "devices": {"0": "cuda:0", "1": "cuda:1"}, "inOrder": False}
-    state = {"node": node, "run": 2, "grid": grid, "speed": "30.0 fps, 0:05 left"}
+    state = {"node": node, "run": 2, "grid": grid, "fps": 16, "speed": "30.0 fps, 0:05 left"}
     draft = picture(0, "red", step=0, final=False)
     frontend.tell("hiar.live", **state, cells=[[0, 0, 0]], pictures=[draft])
     expect(page.locator(".hiar-caption")).to_have_text("draft after step 1 of 2")
@@ -88,7 +88,15 @@ def test_users_text_stays_text_and_a_damaged_picture_is_passed_over(frontend):
     page, node = frontend.page, opened(frontend, "HiAR endless video", "HiAREndless")
     grid = {"blocks": None, "steps": 4, "devices": {"0": MARKUP}, "inOrder": True}
     pictures = [picture(0, "red", final=True) | {"jpeg": "AAAA"}, picture(1, "lime", final=True)]
-    state = {"node": node, "run": 3, "grid": grid, "speed": "", "notes": [MARKUP], "reply": MARKUP}
+    state = {
+        "node": node,
+        "run": 3,
+        "grid": grid,
+        "fps": 16,
+        "speed": "",
+        "notes": [MARKUP],
+        "reply": MARKUP,
+    }
     frontend.tell("hiar.live", **state, pictures=pictures, cells=[[5000, 0, 0]])
     expect(page.locator(".hiar-notes > div")).to_have_text([MARKUP, MARKUP])
     assert frontend.screen() == pytest.approx([0, 255, 0], abs=4)

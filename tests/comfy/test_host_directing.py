@@ -256,10 +256,10 @@ def test_an_endless_run_takes_typed_events_and_keeps_its_video_when_stopped(host
 
             token = (await until(lambda message: message.get("pictures")))["token"]
             assert await steer(token="guessed", finish="") == 404
-            await steer(token=token, prompt="a teapot")
-            await until(lambda message: "knows only the words" in message.get("reply", ""))
+            await steer(token=token, prompt="it bounces")  # the demo refuses this with no colour
+            await until(lambda message: message.get("reply", "").endswith("s: it bounces"))
             await steer(token=token, prompt="blue")
-            reply = (await until(lambda message: message["reply"].startswith("From")))["reply"]
+            reply = (await until(lambda message: message["reply"].endswith("s: blue")))["reply"]
             block = float(reply.split()[1]) / 0.75
             await until(lambda message: any(c[0] > block + 4 for c in message.get("cells", ())))
             await steer(token=token, finish="") if ending == "finish" else host.call(

@@ -48,7 +48,7 @@ def test_a_nan_stops_the_run_at_its_first_step(host):
     [
         ({"width": 674, "height": 389}, "try 672x384"),
         ({"width": 4096, "height": 4096, "batch_size": 256}, "Not enough memory"),
-        ({"denoise": 0.5}, "connect a source"),
+        ({"denoise": 0.5}, "give a source"),
         ({"attention": "flash3"}, "must be one of"),
         ({"node": "HiARPipelineSampler", "devices": "cuda:7"}, "this machine has"),
     ],

@@ -9,11 +9,11 @@ from safetensors.torch import save_file
 from seeded_models import relative_error
 
 from hiar_core import Timeline, load_model, sample
+from hiar_core.base.geometry import WAN21
 from hiar_core.checkpoints import PRESETS
 from hiar_core.flow import seeded_noise
 from hiar_core.parts import load_codec
 from hiar_core.video import read_frames, read_settings
-from hiar_core.wan.vae import MEAN, STD
 
 pytestmark = pytest.mark.host
 SHAPE = (9, 4, 4)  # 2 s at 32x32
@@ -24,7 +24,7 @@ def probe_text(tokens=7, seed=0):
 
 
 def normalised(samples):
-    mean, std = (torch.tensor(values)[:, None, None, None] for values in (MEAN, STD))
+    mean, std = (torch.tensor(values)[:, None, None, None] for values in (WAN21.mean, WAN21.std))
     return (samples - mean) / std
 
 
@@ -78,7 +78,7 @@ def test_the_sampler_points_out_a_late_event_and_an_untrained_window(host):
     late = graph.add("HiARPromptEvent", conditioning=text, event=text, seconds=9)
     policy = graph.add("HiARPolicy", model=inputs["model"], window_frames=6)
     said = notes(host, graph, inputs, positive=late, policy=policy)
-    assert "event at 9 s is not used" in said and "not trained with this window_frames" in said
+    assert "prompt at 9 s is never used" in said and "not trained with this window_frames" in said
 
 
 def test_a_stock_loaders_model_runs_under_the_settings_in_its_file(host):

@@ -9,10 +9,10 @@ from PIL import Image, ImageDraw
 
 import hiar_core.demo
 from hiar_core import Timeline, load_model, stream
+from hiar_core.base.geometry import WAN21
 from hiar_core.demo import world
 from hiar_core.demo.ball import track
-from hiar_core.demo.vocabulary import Vocabulary
-from hiar_core.geometry import FPS, latent_frames, video_frames
+from hiar_core.demo_parts.vocabulary import Vocabulary
 from hiar_core.metrics import measure
 from hiar_core.parts import load_codec
 
@@ -33,7 +33,7 @@ def codec():
 @pytest.fixture(scope="module")
 def play(model, codec):
     def play(prompts, seconds, network=model, **options):
-        shape, decode = (latent_frames(seconds * FPS), 8, 8), codec.decoding()
+        shape, decode = (WAN21.latent_frames(seconds * WAN21.fps), 8, 8), codec.decoding()
         blocks = stream(network, prompts, shape=shape, **options)
         return torch.cat([decode(block) for block in blocks], 1)
 
@@ -65,7 +65,7 @@ def test_the_teacher_draws_the_prompted_ball(play):
 
 def test_after_a_minute_the_ball_is_as_red_as_large_and_as_lively(play):
     for video in play(text(["a red ball"] * 2), 60):
-        first, last = track(video[: 5 * FPS]), track(video[-5 * FPS :])
+        first, last = track(video[: 5 * WAN21.fps]), track(video[-5 * WAN21.fps :])
         assert share(track(video).shows("red")) > 0.97
         assert (first.colour.mean(0) - last.colour.mean(0)).abs().max() < 20
         assert last.radius.mean().item() == pytest.approx(first.radius.mean().item(), rel=0.15)
@@ -81,15 +81,15 @@ def test_the_colour_changes_within_a_second_of_a_new_prompt(refresh, play):
     )
     videos = play(Timeline(before).at(2, after, refresh=refresh), 4)
     for (old, new), ball in zip(pairs, map(track, videos), strict=True):
-        assert share(ball.shows(old)[: 2 * FPS]) > 0.9
-        assert share(ball.shows(new)[3 * FPS :]) > 0.9
+        assert share(ball.shows(old)[: 2 * WAN21.fps]) > 0.9
+        assert share(ball.shows(new)[3 * WAN21.fps :]) > 0.9
 
 
 @pytest.mark.parametrize(
     ("given", "seen"), [(1, "clean"), (6, "clean"), (7, "clean"), (6, "noised")]
 )
 def test_a_prefix_goes_on_without_a_jump(given, seen, model, codec, play):
-    join, config = video_frames(given), replace(model.settings, prefix_context=seen)
+    join, config = WAN21.video_frames(given), replace(model.settings, prefix_context=seen)
     prompts, clips = zip(*(world.clip(UNSEEN + i, join) for i in range(4)), strict=True)
     prefix = codec.encoding()(torch.stack(clips))
     for ball in map(track, play(text(prompts), 3, prefix=prefix, config=config)):

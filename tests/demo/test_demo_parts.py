@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hiar_core.demo import fit_codec, world
 from hiar_core.demo.ball import track
-from hiar_core.demo.vocabulary import Vocabulary, colour_of
+from hiar_core.demo_parts.vocabulary import Vocabulary, colour_of
 from hiar_core.parts import load_codec
 
 

@@ -4,8 +4,8 @@ from reference import seeded
 from seeded_models import relative_error
 from seeded_parts import seeded_tiny, seeded_vae, umt5_file
 
-from hiar_core.devices import default_dtype
-from hiar_core.wan.text import UMT5
+from hiar_core.base.devices import default_dtype
+from hiar_core.checkpoints.text_encoder import load_umt5
 from hiar_core.wan.tiny_vae import WIDTHS
 
 pytestmark = pytest.mark.gpu
@@ -44,8 +44,8 @@ def test_the_text_encoder_agrees_with_the_cpu_and_leaves_nothing_on_the_gpu(tmp_
     pytest.importorskip("sentencepiece")
     pytest.importorskip("ftfy")
     path, prompts = umt5_file(tmp_path), ["a red fox", "waves break on a quiet beach"]
-    UMT5(path, GPU)(prompts)  # cuBLAS keeps a workspace from its first use
-    before, encoder = torch.cuda.memory_allocated(), UMT5(path, GPU)
+    load_umt5(path, GPU)(prompts)  # cuBLAS keeps a workspace from its first use
+    before, encoder = torch.cuda.memory_allocated(), load_umt5(path, GPU)
     rows = encoder(prompts)
     assert torch.cuda.memory_allocated() == before
-    assert relative_error(rows, UMT5(path, torch.device("cpu"), torch.float32)(prompts)) < 0.05
+    assert relative_error(rows, load_umt5(path, torch.device("cpu"), torch.float32)(prompts)) < 0.05

@@ -8,14 +8,14 @@ from reference_cases import CASES, OUTPUTS, TINY_CASES, bound, case_arguments
 from seeded_models import relative_error, seeded_model
 
 from hiar_core import SamplerConfig, sample, stream
+from hiar_core.base.devices import default_dtype, find_device, free_memory
 from hiar_core.bench.subjects import seeded_text, seeded_transformer
-from hiar_core.devices import default_dtype, find_device, free_memory
-from hiar_core.fp8 import quantise, why_no_fp8
-from hiar_core.memory import estimate
-from hiar_core.placement import Placement, Share
+from hiar_core.memory.estimate import estimate
+from hiar_core.memory.workload import Workload
+from hiar_core.placement import DeviceAssignment, Placement
 from hiar_core.wan.attention import KERNELS, present_kernels, works
+from hiar_core.wan.fp8 import quantise, why_no_fp8
 from hiar_core.wan.transformer import Architecture
-from hiar_core.workload import Workload
 
 pytestmark = pytest.mark.gpu
 
@@ -105,7 +105,7 @@ def test_the_planned_peak_is_within_a_tenth_and_all_of_it_is_given_back(
         shape=(24, 60, 104),
     )
     text, plan = seeded_text(work.architecture), estimate(work, order, 4, host_layers)
-    placement = Placement([Share(0, gpu, work.config.stages, plan)], 0)
+    placement = Placement([DeviceAssignment(0, gpu, work.config.stages, plan)], 0)
     sample(wide_model, text, shape=(6, 60, 104))  # libraries' workspaces
     before = torch.cuda.memory_allocated(gpu)
     torch.cuda.reset_peak_memory_stats(gpu)
@@ -127,7 +127,9 @@ def test_a_pipeline_over_every_gpu_and_the_cpu_matches(gpu):
     )
     devices = [torch.device(name) for name in [*gpus, "cpu", *gpus, "cpu"][:4]]
     plan, threads = estimate(work, "block_first", 1), threading.active_count()
-    shares = [Share(i, device, [range(i, i + 1)], plan) for i, device in enumerate(devices)]
+    shares = [
+        DeviceAssignment(i, device, [range(i, i + 1)], plan) for i, device in enumerate(devices)
+    ]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         ours = torch.cat(list(stream(model, **case, placement=Placement(shares, 3))), 2)
     assert relative_error(ours, OUTPUTS["hiar_continuation"]) < 1e-4

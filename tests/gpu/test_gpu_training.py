@@ -6,10 +6,10 @@ from seeded_models import relative_error, small_model, small_text
 
 from hiar_core import SamplerConfig
 from hiar_core.flow import seeded_noise
-from hiar_core.train.cluster import Cluster
+from hiar_core.runtime.world import World
 from hiar_core.train.config import TrainConfig
+from hiar_core.train.context import CommandContext
 from hiar_core.train.groups import Optimizer
-from hiar_core.train.job import Job
 from hiar_core.train.learner import Learner
 from hiar_core.train.networks import build
 from hiar_core.train.rollout import rollout
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.gpu
 
 def rollout_and_gradients(device, context, **options):
     config, source = TrainConfig(**options), small_model(dim=256, head_dim=128)
-    job = Job(config, Cluster(torch.device(device)))
-    model = build(job, config, source.architecture, source.state_dict(), trained=True)
+    context = CommandContext(config, World.of([device]))
+    model = build(context, config, source.architecture, source.state_dict(), trained=True)
     learner = Learner("student", model, Optimizer(lr=1e-3), ema=0.9)
     settings = SamplerConfig(context=context, window_frames=6)
     clips = rollout(model, settings, small_text(), (9, 14, 18), seeded_noise(0), [2] * 3, 0)

@@ -5,9 +5,10 @@ from seeded_models import relative_error
 from seeded_parts import spiece_model, umt5_file, umt5_model, umt5_tensors
 from sentencepiece import SentencePieceProcessor
 
+from hiar_core.checkpoints.text_encoder import load_umt5
 from hiar_core.parts import load_text_encoder
 from hiar_core.wan import text
-from hiar_core.wan.text import UMT5, clean
+from hiar_core.wan.text import clean
 
 PROMPTS = ["a red fox", "waves break / 猫 🦊 " * 9, "", "a red fox"]
 CPU = torch.device("cpu")
@@ -58,7 +59,7 @@ def diffusers_layout(folder):
 @pytest.mark.parametrize("layout", [wan_layout, diffusers_layout])
 def test_it_equals_transformers_on_padded_prompts(tmp_path, layout, monkeypatch):
     monkeypatch.setattr(text, "GROUP", 2)
-    ours = UMT5(layout(tmp_path / "模型 a"), CPU, torch.float32)(PROMPTS)
+    ours = load_umt5(layout(tmp_path / "模型 a"), CPU, torch.float32)(PROMPTS)
     assert relative_error(ours, expected(umt5_model())) < 1e-5
     assert ours[2, 0].any() and not ours[2, 1:].any()
 
@@ -69,7 +70,7 @@ def test_comfyuis_files_equal_their_dequantised_weights(tmp_path, fp8):
     stored["encoder.embed_tokens.weight"] = stored["shared.weight"]
     for name, weight in model.state_dict().items():
         weight.copy_(stored[name].float() * stored.get(name[:-6] + "scale_weight", 1))
-    ours = UMT5(umt5_file(tmp_path, fp8=fp8), CPU, torch.float32)(PROMPTS)
+    ours = load_umt5(umt5_file(tmp_path, fp8=fp8), CPU, torch.float32)(PROMPTS)
     assert relative_error(ours, expected(model)) < 1e-5
 
 
@@ -87,8 +88,10 @@ def test_a_lone_file_takes_the_hubs_tokenizer(tmp_path, monkeypatch):
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
     (tmp_path / "hub").mkdir()
     tokenizer.save(str(tmp_path / "hub" / "tokenizer.json"))
-    monkeypatch.setattr(text, "locate", {"umt5-tokenizer": tmp_path / "hub"}.get)
-    encoder = UMT5(wan_file(tmp_path), CPU)
+    monkeypatch.setattr(
+        "hiar_core.checkpoints.text_encoder.locate", {"umt5-tokenizer": tmp_path / "hub"}.get
+    )
+    encoder = load_umt5(wan_file(tmp_path), CPU)
     assert encoder.tokens("a fox") == [7, 9, 1]
     with pytest.raises(ValueError, match="tokenizer belongs to another model"):
         encoder(["far"])

@@ -15,14 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from hiar_core.base.geometry import WAN21
 from hiar_core.parts import codec_from_tensors, load_codec
 from hiar_core.wan.tiny_vae import WIDTHS, TinyDecoder
-from hiar_core.wan.vae import MEAN, STD, WanVAE
+from hiar_core.wan.vae import WanVAE
 
 either = pytest.mark.parametrize(
     "build", [cache(seeded_vae), cache(seeded_tiny)], ids=["wan", "tiny"]
 )
-SHIFT, SCALE = (torch.tensor(values).view(16, 1, 1, 1) for values in (MEAN, STD))
+SHIFT, SCALE = (torch.tensor(values).view(16, 1, 1, 1) for values in (WAN21.mean, WAN21.std))
 
 
 def latents(frames=4, batch=1, salt=0):
@@ -56,7 +57,10 @@ def test_decoding_equals_diffusers_from_its_own_folder(peer, tmp_path):
     peer.save_pretrained(tmp_path / "模型 a" / "vae")
     vae, z = load_codec(tmp_path / "模型 a", "cpu", torch.float32), latents(batch=2)
     expected = peer_pixels(peer, z)
-    assert (tuple(peer.config.latents_mean), tuple(peer.config.latents_std)) == (MEAN, STD)
+    assert (tuple(peer.config.latents_mean), tuple(peer.config.latents_std)) == (
+        WAN21.mean,
+        WAN21.std,
+    )
     assert expected.std() > 30
     assert relative_error(unrounded(vae, z), expected) < 1e-5
     assert (vae.decoding()(z) - expected).abs().max() < 0.51

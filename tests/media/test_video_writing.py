@@ -92,7 +92,7 @@ def test_absent_newer_and_damaged_settings_are_told_apart(tmp_path):
     path = written(tmp_path / "a.mp4", noise(1))
     assert read_settings(path) is None
     for tag, message in [
-        (json.dumps({"version": 2}), "update"),
+        (json.dumps({"version": 3}), "Update"),
         ("[1", "damaged"),
         ("3", "damaged"),
     ]:

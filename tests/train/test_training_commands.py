@@ -5,12 +5,12 @@ import pytest
 import torch
 from seeded_models import small_model, small_text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from training_runs import journal, weights
+from training_runs import training_log, weights
 
 from hiar_core import SamplerConfig, load_model, sample
 from hiar_core.checkpoints import read_checkpoint
+from hiar_core.runtime.world import World
 from hiar_core.train.__main__ import parse
-from hiar_core.train.cluster import Cluster
 from hiar_core.train.distill import Distillation
 from hiar_core.train.finetune import finetune
 from hiar_core.train.learner import Learner
@@ -54,17 +54,19 @@ def test_the_recipe_runs_from_prompts_to_a_model_that_samples(train):
 def test_each_form_of_distillation_trains_every_weight(train, options):
     out = train(f"distill --optimizer.weight-decay 0 --steps 3 {options}")
     assert_all_trained(out)
-    assert [("loss/dmd" in x, "loss/critic" in x) for x in journal(out)] == [
+    assert [("loss/dmd" in x, "loss/critic" in x) for x in training_log(out)] == [
         (True, True),
         (False, True),
         (True, True),
     ]
-    assert ("loss/forward_kl" in journal(out)[0]) == ("weight 0" not in options)
+    assert ("loss/forward_kl" in training_log(out)[0]) == ("weight 0" not in options)
 
 
 def test_the_forward_kl_attention_is_the_one_asked_for(train):
     ways = ("causal", "bidirectional")
-    a, b = (journal(train(f"distill --steps 1 --forward-kl.attention {w}", out=w))[0] for w in ways)
+    a, b = (
+        training_log(train(f"distill --steps 1 --forward-kl.attention {w}", out=w))[0] for w in ways
+    )
     assert a["loss/dmd"] == b["loss/dmd"]
     assert a["loss/forward_kl"] != b["loss/forward_kl"]
 
@@ -73,7 +75,7 @@ def test_a_long_rollout_is_scored_on_its_last_window_with_an_image_first(train, 
     seen, last_window = [], Distillation._last_window
 
     def watched(self, clips):
-        seen.append((clips, last_window(self, clips), self.job.codec))
+        seen.append((clips, last_window(self, clips), self.context.codec))
         return seen[-1][1]
 
     monkeypatch.setattr(Distillation, "_last_window", watched)
@@ -100,7 +102,7 @@ def test_a_step_makes_no_pass_that_the_method_does_not_need(train, monkeypatch):
 
 
 def test_accumulation_equals_one_large_batch(train):
-    logs = [journal(train(f"distill --batch 3 --micro-batch {n}", out=str(n))) for n in (3, 2)]
+    logs = [training_log(train(f"distill --batch 3 --micro-batch {n}", out=str(n))) for n in (3, 2)]
     for whole, split in zip(*logs, strict=True):
         assert split == pytest.approx(whole, rel=1e-4)
 
@@ -121,15 +123,15 @@ def test_a_model_learns_from_scratch(recipe, tmp_path, optimizer):
     options = f"--steps 30 --optimizer.lr 1e-2 --optimizer.name {optimizer}".split()
     config = parse("finetune", [str(recipe), *options])
     config = replace(config, model=None, architecture=small_model().architecture, out=tmp_path)
-    finetune(config, Cluster(torch.device("cpu")))
-    curve = [entry["loss/flow"] for entry in journal(tmp_path)]
+    finetune(config, World.of(["cpu"]))
+    curve = [entry["loss/flow"] for entry in training_log(tmp_path)]
     assert sum(curve[-10:]) < 0.9 * sum(curve[:10])
 
 
 def test_samples_show_motion_and_saturation_under_both_attentions(train):
     out = train("distill --monitor.every 2 --monitor.frames 8 --snapshot-every 1")
     names = {f"{a}/{b}" for a in ("motion", "saturation") for b in ("causal", "bidirectional")}
-    assert names <= journal(out)[1].keys()
+    assert names <= training_log(out)[1].keys()
     assert names <= set(EventAccumulator(str(out / "tensorboard")).Reload().Tags()["scalars"])
     assert len(list(read_frames(out / "samples" / "000002-causal-1.mp4"))) == 29
     assert read_checkpoint(out / "snapshots" / "000001.safetensors").card.settings == SAMPLER
@@ -155,5 +157,5 @@ def test_a_lora_loads_as_a_model_and_equals_the_adapted_student(train, monkeypat
 
 def test_encoded_data_needs_no_text_encoder(train, tmp_path, monkeypatch):
     prompts = shutil.move(train("encode"), tmp_path / "moved")
-    monkeypatch.delattr("hiar_core.train.job.load_text_encoder")
+    monkeypatch.delattr("hiar_core.train.context.load_text_encoder")
     assert_all_trained(train("distill --monitor.every 2 --prompts", prompts))

@@ -137,7 +137,7 @@ def test_memory_is_checked_before_any_download(recipe, tmp_path, monkeypatch, ca
         raise ReachedError
 
     monkeypatch.setattr(budget, "free_memory", lambda device: 24 * 10**9)
-    monkeypatch.setattr("hiar_core.train.job.read_checkpoint", None)
+    monkeypatch.setattr("hiar_core.train.context.read_checkpoint", None)
     monkeypatch.setattr("hiar_core.train.distill.make_trajectories", reached)
     options = ["--prompts", str(recipe.parent / "prompts.txt"), "--out", str(tmp_path)]
     options += ["--precision", "bfloat16", "--forward-kl.make", "1"]

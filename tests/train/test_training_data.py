@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors import SafetensorError
-from training_runs import PROMPTS, journal
+from training_runs import PROMPTS, training_log
 
 from hiar_core import load_model, sample
 from hiar_core.demo import world
-from hiar_core.demo.vocabulary import Vocabulary
+from hiar_core.demo_parts.vocabulary import Vocabulary
 from hiar_core.parts import load_codec
 from hiar_core.train import store
 from hiar_core.train.captions import captioned_videos
@@ -47,7 +47,7 @@ def test_a_folder_of_captioned_videos_is_encoded_and_trained_on(train, tmp_path)
     assert rows[0].latents.shape == (16, 6, 4, 4)
     shutil.rmtree(encoded / "samples")
     raw = train("finetune --videos", tmp_path / "clips", out="raw")
-    assert journal(raw) == journal(train("finetune --videos", encoded))
+    assert training_log(raw) == training_log(train("finetune --videos", encoded))
 
 
 def test_a_long_video_gives_all_its_whole_clips_across_shards(train, tmp_path, monkeypatch):
@@ -189,7 +189,7 @@ def test_hiars_released_folder_suits_one_forward_kl_step_only(train, tmp_path):
     for row, number in ((ours[number], number) for number in range(len(ours))):
         torch.save({row.prompt: row.latents.transpose(1, 2)[None]}, released / f"{number:05}.pt")
     logs = [
-        journal(train("distill --forward-kl.trajectories", folder, out=f"from {folder.name}"))
+        training_log(train("distill --forward-kl.trajectories", folder, out=f"from {folder.name}"))
         for folder in (ours.folder, released)
     ]
     assert logs[0] == logs[1]

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from seeded_models import small_model, small_text
 
 from hiar_core import SamplerConfig
-from hiar_core.cache import block_causal
 from hiar_core.flow import seeded_noise
+from hiar_core.sampling.kv_cache import block_causal
 from hiar_core.train import losses
 from hiar_core.train.draws import Draws
 from hiar_core.train.groups import Optimizer

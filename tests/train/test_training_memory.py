@@ -9,11 +9,11 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hiar_core.runtime.world import World
 from hiar_core.train.budget import shares_teacher, training_memory
-from hiar_core.train.cluster import Cluster
+from hiar_core.train.context import CommandContext
 from hiar_core.train.distill import Distillation
 from hiar_core.train.draws import Draws
-from hiar_core.train.job import Job
 from hiar_core.train.learner import Learner
 from hiar_core.train.networks import build
 from hiar_core.train.recipes import load_config
@@ -54,7 +54,7 @@ class FirstDraws(Draws):
 
 def counted_and_estimated(name, architecture):
     config = replace(load_config("distill", name), precision="bfloat16")
-    job = Job(config, Cluster(torch.device("cpu")))
+    context = CommandContext(config, World.of(["cpu"]))
     with torch.device("meta"):
         shapes = {key: x.shape for key, x in WanTransformer(architecture).state_dict().items()}
     fake, peak = FakeTensorMode(allow_non_fake_inputs=True), Peak()
@@ -62,7 +62,7 @@ def counted_and_estimated(name, architecture):
     def network(trained, tensors=None):
         with fake:
             tensors = tensors or {key: torch.empty(shape) for key, shape in shapes.items()}
-        model = build(job, config, architecture, tensors, trained=trained)
+        model = build(context, config, architecture, tensors, trained=trained)
         for module in model.modules():  # adapters are made real
             for key, weight in module.named_parameters(recurse=False):
                 if "Fake" not in type(weight).__name__:
@@ -83,8 +83,8 @@ def counted_and_estimated(name, architecture):
         moments = [torch.empty(2, *w.shape) for x in learners for w in x.masters.values()]
         text = torch.empty(100, architecture.text_dim)
         rows = [Row("", text, torch.empty(2, 16, *config.shape))]
-        method = Distillation(job, config, *models, rows, text[None], rows, (1000, 937.5))
-        draws = FirstDraws(0, "", 0, 1, range(1), job.device)
+        method = Distillation(context, config, *models, rows, text[None], rows, (1000, 937.5))
+        draws = FirstDraws(0, "", 0, 1, range(1), context.device)
         for learner, losses in zip(
             learners, (method.student_losses, method.critic_losses), strict=True
         ):
@@ -93,7 +93,7 @@ def counted_and_estimated(name, architecture):
             for weight in learner.masters.values():
                 weight.grad = None
         del moments
-    budget = training_memory(job, config, 1, [architecture] * 2, architecture)
+    budget = training_memory(context, config, 1, [architecture] * 2, architecture)
     return peak.most, sum(budget.values())
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from training_runs import journal, same_weights, weights
+from training_runs import same_weights, training_log, weights
 
+from hiar_core.runtime.world import World
 from hiar_core.train import losses
-from hiar_core.train.cluster import Cluster
 from hiar_core.train.monitor import Samples
+from hiar_core.train.sharding import device_mesh
 from hiar_core.train.store import Store
 
 KILLED_IN_SECOND_SAVE = """
@@ -53,14 +54,14 @@ def test_ten_steps_equal_five_and_a_resume_bit_for_bit(train, options):
     train(f"distill --steps 5 {options}")
     resumed = train(f"distill --steps 10 {options}")
     assert same_weights(unbroken, resumed)
-    assert journal(unbroken) == journal(resumed)
+    assert training_log(unbroken) == training_log(resumed)
 
 
 def test_a_run_resumes_under_another_spelling_of_its_paths(train, recipe, monkeypatch):
     train("distill --steps 1")
     monkeypatch.chdir(recipe.parent)
     resumed = train("distill --prompts ./prompts.txt --teacher teacher.safetensors")
-    assert [line["step"] for line in journal(resumed)] == [1, 2]
+    assert [line["step"] for line in training_log(resumed)] == [1, 2]
 
 
 def test_sigterm_saves_first_and_the_run_goes_on_from_there(train, tmp_path, monkeypatch):
@@ -82,7 +83,7 @@ def test_sigterm_drops_a_step_that_has_made_no_update_yet(train, monkeypatch, ca
         train(line)
     resumed = train(line)
     assert same_weights(unbroken, resumed)
-    assert journal(unbroken) == journal(resumed)
+    assert training_log(unbroken) == training_log(resumed)
 
 
 def test_a_checkpoint_is_saved_before_that_steps_samples_can_fail(train, tmp_path, monkeypatch):
@@ -100,7 +101,7 @@ def test_a_resume_refuses_data_that_has_changed_under_its_path(train, tmp_path):
     with pytest.raises(ValueError, match="the data has changed since"):
         train(line, prompts, "--steps", 3)
     prompts.write_text("a red ball\n\na blue ball\n")
-    assert len(journal(train(line, prompts, "--steps", 3))) == 3
+    assert len(training_log(train(line, prompts, "--steps", 3))) == 3
 
 
 def test_the_mesh_keeps_to_gloo_beside_a_gpu(tmp_path, monkeypatch):
@@ -108,7 +109,7 @@ def test_the_mesh_keeps_to_gloo_beside_a_gpu(tmp_path, monkeypatch):
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        mesh = Cluster.mesh.__wrapped__(Cluster(torch.device("cpu")), "hybrid")
+        mesh = device_mesh.__wrapped__(World.of(["cpu"]), "hybrid")
         assert mesh.get_group() is torch.distributed.group.WORLD
     finally:
         torch.distributed.destroy_process_group()
@@ -122,7 +123,7 @@ def test_a_run_killed_during_a_save_resumes_from_the_one_before(train, recipe, t
     assert saved_steps(tmp_path / "run") == ["000002", "partial"]
     resumed, unbroken = train("distill", *options), train("distill", *options, out="unbroken")
     assert same_weights(unbroken, resumed)
-    assert journal(unbroken) == journal(resumed)
+    assert training_log(unbroken) == training_log(resumed)
     assert saved_steps(resumed) == ["000004", "000006"]
 
 
@@ -169,7 +170,7 @@ def test_a_damaged_or_newer_checkpoint_is_named_and_no_code_in_it_runs(train, tm
 
 
 def assert_close_runs(one, other):
-    for a, b in zip(journal(one), journal(other), strict=True):
+    for a, b in zip(training_log(one), training_log(other), strict=True):
         assert a == pytest.approx(b, rel=1e-3)
     # Adam turns rounding in a gradient near zero into a whole step, so compare the bulk.
     ours, theirs = (torch.cat([w.flatten() for w in weights(x).values()]) for x in (one, other))
@@ -209,7 +210,7 @@ def test_two_ranks_equal_one_with_accumulation_and_each_resumes_the_other(train,
     assert same_weights(tmp_path / "two", tmp_path / "resumed")
     assert_close_runs(train(lora, out="lora one"), tmp_path / "lora two")
     for a, b in zip(
-        journal(train(mixed, out="mixed")), journal(tmp_path / "mixed two"), strict=True
+        training_log(train(mixed, out="mixed")), training_log(tmp_path / "mixed two"), strict=True
     ):
         assert a == pytest.approx(b, rel=0.05)
     alone, shared = Store(train(lines["solved two"][0])), Store(tmp_path / "solved two")

@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 from seeded_models import relative_error, small_model, small_text
 
 from hiar_core import SamplerConfig, sample
-from hiar_core.cache import block_causal
 from hiar_core.flow import seeded_noise
-from hiar_core.train.cluster import Cluster
+from hiar_core.runtime.world import World
+from hiar_core.sampling.kv_cache import block_causal
+from hiar_core.sampling.window import window_for
 from hiar_core.train.config import TrainConfig
+from hiar_core.train.context import CommandContext
 from hiar_core.train.history import History
-from hiar_core.train.job import Job
 from hiar_core.train.networks import build
 from hiar_core.train.rollout import rollout
 
@@ -31,9 +32,9 @@ def settings(context="matched", **changes):
 
 def trainable(checkpointing=False):
     config, source = TrainConfig(activation_checkpointing=checkpointing), small_model()
-    job = Job(config, Cluster(torch.device("cpu")))
-    job.dtype = torch.float64
-    return build(job, config, source.architecture, source.state_dict(), trained=True).double()
+    context = CommandContext(config, World.of(["cpu"]))
+    context.dtype = torch.float64
+    return build(context, config, source.architecture, source.state_dict(), trained=True).double()
 
 
 def gradients(model, loss):
@@ -55,11 +56,12 @@ def test_the_rollout_at_the_last_exit_equals_sampling(context, update):
 @given(block=st.integers(1, 3), sinks=st.integers(0, 4), recent=st.integers(0, 5))
 def test_cached_passes_equal_one_masked_pass(block, sinks, recent):
     config = settings(block_frames=block, sink_frames=sinks, window_frames=block + sinks + recent)
-    model, history = small_model().double(), History(config)
+    model, history = small_model().double(), History()
     clip = noise(0, 0, (2, 16, 4 * block, 2, 2))
     timesteps = torch.linspace(0, 1000, 4 * block)[None]
+    views = [window_for(config).view(range(n * block, (n + 1) * block)) for n in range(4)]
     cached = [
-        model(x, t, TEXT, history.open(n * block, block), start=n * block)
+        model(x, t, TEXT, history.open([views[n]]), start=n * block)
         for n, (x, t) in enumerate(zip(clip.chunk(4, 2), timesteps.chunk(4, 1), strict=True))
     ]
     masked = model(clip, timesteps, TEXT, block_causal(config))

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from seeded_models import small_model
 
 from hiar_core.checkpoints import Card, save_model
+from hiar_core.runtime.world import join_world
 from hiar_core.train.__main__ import parse
-from hiar_core.train.cluster import joined
 
 PROMPTS = ["a red ball", "a green ball", "a blue ball"]
 
@@ -60,9 +60,9 @@ def write_recipe(folder):
     return folder / "recipe.yaml"
 
 
-def run_on(cluster, command, *arguments):
+def run_on(world, command, *arguments):
     work = getattr(import_module(f"hiar_core.train.{command}"), command)
-    work(parse(command, arguments), cluster)
+    work(parse(command, arguments), world)
 
 
 def weights(out):
@@ -74,11 +74,11 @@ def same_weights(one, other):
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
 
 
-def journal(out):
+def training_log(out):
     return [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
 
 
 if __name__ == "__main__":  # under torchrun: several commands, for the price of one start
-    with joined("cpu") as ranks:
+    with join_world(["cpu"]) as ranks:
         for each in json.loads(sys.argv[1]):
             run_on(ranks, *each)

@@ -8,7 +8,7 @@ from typing import get_args
 import tyro
 from torch import Tensor
 
-from ...cli import run_command
+from ...cli.command import run_command
 from ...config import PrefixContext, check_count
 from ...train.resume import MODEL
 from . import figures, scores

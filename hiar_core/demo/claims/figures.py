@@ -11,7 +11,7 @@ from einops import rearrange
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ...geometry import FPS
+from ...base.geometry import WAN21
 from .scores import Scores
 
 STRIP_FRAMES = 11
@@ -34,7 +34,7 @@ def _cell(name: str, values: list[float]) -> str:
 
 def strip(video: Tensor) -> Tensor:
     """A frame from each second, side by side: uint8 [H, STRIP_FRAMES * W, 3]."""
-    return rearrange(video[::FPS][:STRIP_FRAMES], "f h w c -> h (f w) c")
+    return rearrange(video[:: WAN21.fps][:STRIP_FRAMES], "f h w c -> h (f w) c")
 
 
 def strips(rows: Mapping[str, Tensor]) -> Figure:

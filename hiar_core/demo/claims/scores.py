@@ -1,6 +1,5 @@
 """What is measured of a demo model. Each score is a mean over videos."""
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,19 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.geometry import WAN21
+from ...base.outputs import written_whole
+from ...base.stored import dump_versioned, read_versioned
 from ...checkpoints import load_model
 from ...config import PrefixContext
-from ...geometry import FPS, latent_size, video_frames
+from ...demo_parts.codec import DemoCodec
+from ...demo_parts.vocabulary import Vocabulary, colour_of
 from ...metrics import measure
 from ...parts import load_codec
-from ...sampler import sample
-from ...train.store import read_versioned
+from ...runtime.sampler import sample
 from .. import world
 from ..ball import track
-from ..codec import DemoCodec
-from ..vocabulary import Vocabulary, colour_of
 
 VERSION = 1
+FPS = WAN21.fps
 FRAMES = 42
 """Latent frames of a measured video: 10.3 s, five times a training clip."""
 UNSEEN = 1_000_000
@@ -43,7 +44,7 @@ def codec() -> DemoCodec:
 
 def scenes(count: int, frames: int) -> Tensor:
     """The world's own videos as latents [count, 16, frames, 8, 8]."""
-    clips = (world.clip(UNSEEN + i, video_frames(frames))[1] for i in range(count))
+    clips = (world.clip(UNSEEN + i, WAN21.video_frames(frames))[1] for i in range(count))
     encoder = codec()
     return torch.cat([encoder.encoding()(clip[None]) for clip in clips])
 
@@ -57,7 +58,7 @@ def generate(
     latents = sample(
         network,
         Vocabulary()(prompts(count)),
-        shape=(frames, *latent_size(world.SIZE, world.SIZE)),
+        shape=(frames, *WAN21.latent_size(world.SIZE, world.SIZE)),
         config=replace(network.settings, **changes),
         seed=UNSEEN,
         prefix=prefix,
@@ -86,7 +87,7 @@ def long_video_scores(videos: Tensor) -> Scores:
 def prefix_scores(model: str | Path, count: int, given: int, context: PrefixContext) -> Scores:
     """How the three seconds after `given` latent frames of the world follow on from them."""
     videos = generate(model, count, given + 12, scenes(count, given), prefix_context=context)
-    join, rows = video_frames(given), []
+    join, rows = WAN21.video_frames(given), []
     for ball in map(track, videos):
         rows.append(
             {
@@ -102,9 +103,9 @@ def prefix_scores(model: str | Path, count: int, given: int, context: PrefixCont
 def remembered(record: Path, make: Callable[[], Tensor]) -> Scores:
     """The scores of the videos from `make`, kept in a file so that a resumed run skips them."""
     if not record.exists():
-        unfinished = record.with_suffix(".partial")
-        unfinished.write_text(json.dumps({"version": VERSION, **long_video_scores(make())}))
-        unfinished.replace(record)
+        text = dump_versioned(VERSION, long_video_scores(make()))
+        with written_whole(record, overwrite=True) as partial:
+            partial.write_text(text)
     return {k: v for k, v in read_versioned(record, VERSION).items() if k != "version"}
 
 

@@ -1,0 +1,1 @@
+"""The lowest layer: geometry, devices, text files, output files and stored formats."""

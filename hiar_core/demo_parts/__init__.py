@@ -1,0 +1,1 @@
+"""The demo model's stand-ins for the VAE and the text encoder."""

@@ -1,0 +1,59 @@
+"""The words and file names behind a node's inputs, which their values do not carry."""
+
+from typing import Any
+
+_LORA_LOADERS = ("LoraLoader", "LoraLoaderModelOnly")
+
+
+class Node:
+    """A node of a graph in ComfyUI's API format. One that is not there has no kind or inputs."""
+
+    def __init__(self, graph: dict[str, Any], id: str | None) -> None:
+        found = graph.get(id or "", {})
+        self._graph, self.kind, self._inputs = (
+            graph,
+            found.get("class_type"),
+            found.get("inputs", {}),
+        )
+
+    def behind(self, name: str) -> "Node":
+        """The node that feeds an input."""
+        link = self._inputs.get(name)
+        return Node(self._graph, link[0] if isinstance(link, list) else None)
+
+    def value(self, name: str) -> Any:
+        """An input's value if it was typed, here or in a primitive node, and otherwise None."""
+        if not isinstance(value := self._inputs.get(name), list):
+            return value
+        source = self.behind(name)
+        return source.value("value") if str(source.kind).startswith("Primitive") else None
+
+    def _standing_prompt(self, name: str) -> "Node":
+        source = self.behind(name)
+        return (
+            source._standing_prompt("conditioning") if source.kind == "HiARPromptEvent" else source
+        )
+
+    def words(self, name: str) -> str | None:
+        """The text of a CONDITIONING input, without its events."""
+        source = self._standing_prompt(name)
+        field = {"CLIPTextEncode": "text", "HiARTextTimeline": "prompt"}.get(source.kind)
+        text = source.value(field) if field else None
+        return text.strip() if isinstance(text, str) else None
+
+    def text_encoder(self, name: str) -> str | None:
+        """The name of the encoder that made a CONDITIONING input."""
+        loader = self._standing_prompt(name).behind("clip")
+        if loader.kind == "HiARDemoLoader":
+            return "demo"
+        return loader.value("clip_name") if loader.kind == "CLIPLoader" else None
+
+    def loras(self) -> list[tuple[str, float]] | None:
+        """The stock LoRAs on the MODEL input, in order, or None if another node may add one."""
+        source = self.behind("model")
+        if source.kind not in _LORA_LOADERS:
+            return (
+                [] if source.kind in ("HiARModelLoader", "HiARDemoLoader", "UNETLoader") else None
+            )
+        earlier, lora = source.loras(), (source.value("lora_name"), source.value("strength_model"))
+        return None if earlier is None or None in lora else [*earlier, lora]

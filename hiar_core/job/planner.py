@@ -1,0 +1,313 @@
+"""The planner: it settles a request against its model and this machine, and loads no weights."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..base.devices import common_dtype, dtype_name, readable_size
+from ..base.geometry import LatentFormat, Size
+from ..checkpoints import Card
+from ..config import SamplerConfig
+from ..memory.workload import Workload
+from ..parts import memory_to_load
+from ..placement import Placement, Resources, place
+from ..render import check_overlap
+from ..runtime.run import SOURCE_IS_LOST
+from ..runtime.warm_up import compiling_pays
+from ..runtime.world import World
+from ..sampling.denoiser import PROMPTS_KEPT
+from ..sampling.timeline import unused_warning
+from ..video import VideoClip, count_frames, read_frames, read_image
+from ..wan.attention import NO_8BIT, choose_kernel, present_kernels
+from .file_loader import FileLoader
+from .job import Job
+from .latent_video import FrameRange, LatentVideo
+from .loader import Loader
+from .model_info import ModelInfo, choose_settings
+from .record import fingerprint
+from .request import DEFAULT_DENOISE, DEFAULT_SECONDS, Embedding, RunOptions, VideoRequest
+
+log = logging.getLogger(__name__)
+
+
+class _Notes(list[str]):
+    """What the user should know of a plan. Each note is also logged as it is added."""
+
+    def add(self, text: str, level: int = logging.INFO) -> None:
+        log.log(level, "%s", text)
+        self.append(text)
+
+    def warn(self, text: str | None) -> None:
+        if text:
+            self.add(text, logging.WARNING)
+
+
+def plan(
+    request: VideoRequest,
+    options: RunOptions | None = None,
+    loader: Loader | None = None,
+    *,
+    videos: int = 1,
+) -> Job:
+    """The job that makes `request`. It fetches a named model and VAE, and reads only their shapes.
+
+    A mistake raises ValueError or OSError, and a video that cannot fit raises MemoryError.
+
+    Args:
+        loader: supplies the models. By default it is a new `FileLoader`.
+        videos: how many the plan is for, if the job will be repeated with other prompts.
+    """
+    options, loader, notes = options or RunOptions(), loader or FileLoader(), _Notes()
+    _check_inputs(request)
+    world = loader.world(options)
+    if world.size > 1 and (options.interactive or request.overlap):
+        raise ValueError("interactive runs and overlap need one process: give it several devices")
+    model = loader.model_info(request)
+    latent_format = model.architecture.latent_format
+    request, config, card = _settle_sampler(request, model, notes)
+    size = _settle_size(request, card, latent_format, notes)
+    frames, start = _settle_length(request, config, latent_format, notes)
+    dtype = getattr(torch, request.dtype) if request.dtype else common_dtype(world.devices)
+    request = replace(
+        _settle_parts(request, card, model, loader, world, dtype, notes),
+        size=size,
+        seconds=None if frames.end is None else (frames.end - start) / latent_format.fps,
+        batch=_settle_batch(request),
+        keep_original=_keeps_original(request),
+    )
+    length = None if frames.end is None else latent_format.latent_frames(frames.end)
+    work = Workload(
+        architecture=model.architecture,
+        dtype=dtype,
+        config=config,
+        shape=(length, *latent_format.latent_size(*size)),
+        batch=request.batch,
+        fuse=options.fuse,
+        prompts=PROMPTS_KEPT if request.events or options.interactive else 1,
+    )
+    if options.decode:
+        work = _with_decoder(work, request, loader)
+    if options.interactive:  # a new prompt reaches only the blocks that have yet to start
+        options = replace(options, order="block_first")
+    world, share = world.split(range(videos), len(config.stages))
+    placement = _place(work, options, loader.resources(request, world, work), notes)
+    if options.compile is None:
+        options = replace(options, compile=compiling_pays(work, world.device, len(share)))
+    job = Job(
+        request=request,
+        options=options,
+        loader=loader,
+        world=world,
+        work=work,
+        placement=placement,
+        frame_range=frames,
+        start=start,
+        files=(files := (*model.files, *request.input_files)),
+        fingerprint=fingerprint(files),
+        share=share,
+    )
+    for event in job.unused_events:
+        notes.warn(unused_warning(event.seconds))
+    return replace(job, notes=tuple(notes))
+
+
+def _check_inputs(request: VideoRequest) -> None:
+    """Read the start of each input file, so that a bad one need not wait for a download."""
+    request.check_can_start()
+    for key, given in request.inputs.items():
+        if isinstance(given, Path):
+            if key == "image":
+                read_image(given, (2, 2))
+            else:
+                next(read_frames(given, (2, 2)))
+        elif key == "source" and not given.frames.count:
+            raise ValueError("the source has no frames of its own: it is only a video to continue")
+
+
+def _settle_sampler(
+    request: VideoRequest, model: ModelInfo, notes: _Notes
+) -> tuple[VideoRequest, SamplerConfig, Card]:
+    """The request with its preset, the steps that are really taken and its negative prompt."""
+    settings = choose_settings(model, request.preset, request.sampler)
+    notes.add(settings.summary)
+    for warning in settings.warnings:
+        notes.warn(warning)
+    config, card, negative = settings.config, settings.card, request.negative
+    if request.source:
+        config = config.with_denoise(
+            DEFAULT_DENOISE if request.denoise is None else request.denoise
+        )
+        if config.timesteps[0] == 1000:
+            notes.append(SOURCE_IS_LOST)  # the sampler logs it
+    if config.guidance == 1:
+        if negative:
+            notes.warn("The negative prompt is not used: these settings have no guidance.")
+        negative = None
+    elif negative is None:
+        negative = card.negative_prompt
+    denoise = 1 if request.source else None
+    request = replace(request, preset=card.name, sampler=config, denoise=denoise, negative=negative)
+    return request, config, card
+
+
+def _settle_size(
+    request: VideoRequest, card: Card, latent_format: LatentFormat, notes: _Notes
+) -> Size:
+    encoded = [given.size for given in request.inputs.values() if isinstance(given, LatentVideo)]
+    video, (width, height) = request.continue_from or request.source, request.size or (0, 0)
+    own = encoded[0] if encoded else card.size
+    if isinstance(video, Path) and not encoded:
+        own = VideoClip(video).size((width, height), card.size, latent_format)
+    size = (width or own[0], height or own[1])
+    latent_format.latent_size(*size)
+    for other in encoded:
+        if other != size:
+            raise ValueError(
+                "the video is to be {}x{}, but the latents that it starts from are {}x{}: encode "
+                "those at the same size, or set the width and height to 0. The model was trained "
+                "at {}x{}.".format(*size, *other, *card.size)
+            )
+    notes.warn(card.size_warning(size))
+    return size
+
+
+def _settle_length(
+    request: VideoRequest, config: SamplerConfig, latent_format: LatentFormat, notes: _Notes
+) -> tuple[FrameRange, int]:
+    """The frames to decode, and the one from which the length and the events' times count.
+
+    An image is the first frame of the length that was asked for. A continued video comes before it.
+    """
+    fps, before, source = latent_format.fps, request.continue_from, request.source
+    if isinstance(before, LatentVideo):
+        frames, start = before.frames, before.frames.end or 0
+    elif before:
+        frames = FrameRange.ending_of(count_frames(before, fps), config, latent_format)
+        start = frames.skip
+    elif isinstance(source, LatentVideo) and not request.image:
+        frames, start = source.frames, source.frames.skip
+    else:
+        frames, start = FrameRange(0), 0
+    asked = latent_format.frames_in(request.seconds or DEFAULT_SECONDS)
+    if not source:
+        return replace(frames, end=None if request.endless else start + asked), start
+    end = (source.frames.end or 0) if isinstance(source, LatentVideo) else count_frames(source, fps)
+    if end <= start:
+        raise ValueError("the source ends within the video that is continued: give a longer one")
+    if request.seconds and start + asked > end:
+        notes.warn(f"The video ends with its source, after {(end - start) / fps:g} s.")
+    if request.seconds and start + asked < end:
+        notes.warn(f"Only {request.seconds:g} s of the source are remade: raise seconds for more.")
+        end = start + asked
+    return replace(frames, end=end), start
+
+
+def _settle_batch(request: VideoRequest) -> int:
+    tensors = [text.tokens for text in request.texts if isinstance(text, Embedding)]
+    tensors += [x.latents for x in request.inputs.values() if isinstance(x, LatentVideo)]
+    sizes = {request.batch, *map(len, tensors)} - {1}
+    if len(sizes) > 1:
+        raise ValueError(
+            f"the batch size, the prompts and the inputs come in batches of {sorted(sizes)}: "
+            "make them equal, or 1"
+        )
+    return max(sizes, default=1)
+
+
+def _keeps_original(request: VideoRequest) -> bool:
+    """The settled `keep_original`: False only if a continued file's frames are left out."""
+    before = request.continue_from
+    if isinstance(before, LatentVideo):
+        return not before.frames.skip or (request.keep_original and before.original is not None)
+    return request.keep_original or not before
+
+
+def _settle_parts(
+    request: VideoRequest,
+    card: Card,
+    model: ModelInfo,
+    loader: Loader,
+    world: World,
+    dtype: torch.dtype,
+    notes: _Notes,
+) -> VideoRequest:
+    """The request with every part named, and with the fast mode as the lossy parts that it has."""
+    no_fp8 = loader.why_no_fp8(world.devices, dtype)
+    if no_fp8 and request.fp8:
+        raise ValueError(no_fp8)
+    if no_fp8 and request.fast:
+        notes.add(f"The fast mode goes without FP8. {no_fp8}.")
+
+    attention = "8bit" if request.fast and request.attention == "auto" else request.attention
+    present = [kernel for device in world.devices for kernel in present_kernels(device, dtype)]
+    if attention == "8bit" and not any(kernel.lossy for kernel in present):
+        notes.add(NO_8BIT)
+        attention = "auto"
+    for device in world.devices:
+        choose_kernel(attention, device, dtype, model.architecture.head_dim)
+
+    vae = decoder = card.vae if request.vae is None else request.vae
+    if request.fast and card.vae == "wan" and not request.overlap:
+        decoder = loader.tiny_decoder or vae
+        if loader.tiny_decoder is None:
+            notes.add("The fast mode decodes with the full VAE, because TAEHV is not installed.")
+        elif decoder != vae:
+            notes.add(f"The fast mode decodes with {Path(decoder).name}.")
+    input_vae = vae if request.input_vae is None else request.input_vae
+    for given in request.inputs.values():
+        if isinstance(given, LatentVideo):
+            input_vae = given.vae
+    return replace(
+        request,
+        vae=decoder,
+        input_vae=input_vae if request.inputs else None,
+        text_encoder=card.text_encoder if request.text_encoder is None else request.text_encoder,
+        dtype=dtype_name(dtype),
+        attention=attention,
+        fp8=request.fp8 or (request.fast and not no_fp8),
+        fast=False,
+    )
+
+
+def _with_decoder(work: Workload, request: VideoRequest, loader: Loader) -> Workload:
+    assert request.vae is not None
+    decoder = loader.codec(request.vae, "meta", work.dtype)
+    if decoder.latent_format != work.latent_format:
+        raise ValueError(
+            f"{request.vae} decodes {decoder.latent_format.name} latents, and the model makes "
+            f"{work.latent_format.name} latents: use the model's own VAE"
+        )
+    if request.overlap:
+        check_overlap(work.config, request.overlap, decoder)
+    return replace(work, decoder=memory_to_load(decoder, work.batch, work.size))
+
+
+def _place(work: Workload, options: RunOptions, have: Resources, notes: _Notes) -> Placement:
+    """The placement with the weights resident if that fits, or else with them streamed in."""
+
+    def within(free: Sequence[int]) -> Placement:
+        return place(
+            work,
+            have.devices,
+            free,
+            order=options.order,
+            offload=options.offload,
+            speeds=have.speeds,
+            host_free=have.host_free,
+        )
+
+    try:
+        placement = within(have.free)
+    except MemoryError:
+        if have.free_if_streamed is None:
+            raise
+        placement = within(have.free_if_streamed)
+        notes.warn("The weights don't fit beside the cache, so they will be streamed in.")
+    notes.add(f"Expected memory, with {readable_size(have.weight_bytes)} of weights:")
+    notes.add(str(placement))
+    if options.decode and len(have.devices) > 1:
+        notes.add(f"{have.devices[placement.decoder_index]} decodes")
+    return placement

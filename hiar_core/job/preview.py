@@ -1,0 +1,189 @@
+"""A running job as messages for a page: its notes, its speed, its grid and the video so far."""
+
+import base64
+import logging
+import threading
+import time
+from collections.abc import Callable
+from io import BytesIO
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..memory.workload import Workload
+from ..placement import Placement
+from ..runtime.progress import Progress
+from ..runtime.run import StepEvent
+from .observer import Observer, RunControl
+
+log = logging.getLogger(__name__)
+
+Message = dict[str, Any]
+Draw = Callable[[Tensor], Tensor]
+"""From one block's latents [1, C, F, h, w] to a draft of it, uint8 [frames, H, W, 3]."""
+
+PAUSE_SECONDS = 0.2
+CATCH_UP_SECONDS = 30.0
+TIME_SHARE = 0.015
+"""The most of a run's time that pictures may take. A newer draft replaces one that waits."""
+MOST_DRAFTS_WAITING, MOST_FRAMES_WAITING = 128, 8
+PICTURES_A_MESSAGE = 32
+PICTURE_SIDE = 416
+
+
+class LivePreview(Observer):
+    """An observer that sends messages. No failure to draw a picture ever reaches the run.
+
+    Args:
+        send: takes each message, from any thread. Every message repeats the whole state, so that
+            a page that was reloaded catches up, and adds the steps and pictures that are new.
+        pictures: whether to send the grid and pictures, or only the notes and the speed.
+        draw: makes drafts from latents. Without it the pictures are the decoded frames.
+        is_idle: whether pictures that a quick run had no time for may still be drawn after it.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[Message], None],
+        pictures: bool,
+        draw: Draw | None = None,
+        is_idle: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._deliver, self.pictures, self._draw, self._is_idle = send, pictures, draw, is_idle
+        self.notes: list[str] = []
+        self.progress = Progress(0)
+        self._state: Message = {"run": time.time()}
+        self._sent, self._ended = 0.0, False
+        self._lock, self._drawing = threading.Lock(), threading.Lock()
+        self._steps: list[tuple[int, int, int]] = []  # (block, step, device) since the last message
+        self._waiting: dict[int, tuple[Tensor, Message]] = {}  # what has yet to be drawn, by block
+        self._drawn: list[Message] = []
+        self._began, self._spent = time.perf_counter(), 0.0
+        self._next_block, self._block_frames, self._in_order = 0, 0, False
+
+    def show(self, **fields: Any) -> None:
+        """Add to the state, and send it."""
+        self._state = self._state | fields
+        self._send()
+
+    def end(self, how: str) -> None:
+        self.show(ended=how)
+        self._ended = True
+
+    def on_note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            self.show(notes=list(self.notes))
+
+    def on_reply(self, text: str) -> None:
+        self.show(reply=text)
+
+    def on_start(self, work: Workload, placement: Placement, control: RunControl) -> None:
+        self.progress, self._block_frames = (
+            Progress(work.block_video_frames),
+            work.block_video_frames,
+        )
+        if not self.pictures:
+            return
+        self._in_order = placement.assignments[0].plan.order == "block_first"
+        grid = {
+            "blocks": work.blocks,
+            "steps": work.config.steps,
+            "devices": {each.index: str(each.device) for each in placement.assignments},
+            "inOrder": self._in_order,
+        }
+        self.show(grid=grid, fps=work.latent_format.fps)
+        threading.Thread(target=safely, args=[self._publish], name="hiar live", daemon=True).start()
+
+    def on_step(self, event: StepEvent) -> None:
+        self.progress.update(event)
+        if not self.pictures:
+            if time.monotonic() - self._sent > 1:
+                self._send()
+            return
+        with self._lock:
+            self._steps.append((event.block, event.step, event.device_index))
+            if self.progress.done == 1:
+                self._next_block = event.block  # so that frames are numbered as their blocks are
+        final = event.step == event.steps - 1
+        if self._draw and (final or not self._in_order):
+            facts = {"length": self._block_frames, "step": event.step, "final": final}
+            self._offer(event.block, event.estimate[:1].cpu(), facts)
+
+    def on_frames(self, frames: Tensor) -> None:
+        if self.pictures and not self._draw:
+            self._offer(self._next_block, frames[0], {"length": frames.shape[1], "final": True})
+            self._next_block += 1
+
+    def _send(self, **news: Any) -> None:
+        self._sent = time.monotonic()
+        speed = str(self.progress) if self.progress.done else ""
+        self._deliver({**self._state, **news, "speed": speed})
+
+    def _offer(self, block: int, values: Tensor, facts: Message) -> None:
+        with self._lock:
+            self._waiting[block] = values, facts
+            if len(self._waiting) > (MOST_DRAFTS_WAITING if self._draw else MOST_FRAMES_WAITING):
+                del self._waiting[next(iter(self._waiting))]
+        # The run's own thread draws, because torch in another would slow a CPU run by a third.
+        safely(self._draw_while, self._in_budget)
+
+    def _in_budget(self) -> bool:
+        return self._spent <= TIME_SHARE * (time.perf_counter() - self._began)
+
+    def _draw_while(self, allowed: Callable[[], bool]) -> None:
+        with self._drawing:
+            while self._waiting and len(self._drawn) < PICTURES_A_MESSAGE and allowed():
+                began = time.perf_counter()
+                self._drawn.append(self._picture())
+                self._spent += time.perf_counter() - began
+
+    def _publish(self) -> None:
+        """Send the news five times a second, until the run has ended and its pictures are out."""
+        patience = CATCH_UP_SECONDS
+        while patience > 0:
+            time.sleep(PAUSE_SECONDS)
+            if ended := self._ended:
+                self._draw_while(self._is_idle)
+                patience -= PAUSE_SECONDS
+            with self._drawing, self._lock:
+                steps, self._steps, pictures, self._drawn = self._steps, [], self._drawn, []
+            if steps or pictures:
+                self._send(cells=steps, pictures=pictures)
+            if ended and not self._waiting:
+                return
+
+    def _picture(self) -> Message:
+        """The block that has waited longest, as one JPEG with its frames stacked."""
+        with self._lock:
+            block = next(iter(self._waiting))
+            values, facts = self._waiting.pop(block)
+        with torch.inference_mode():
+            frames = self._draw(values) if self._draw else values
+            stride = -(-max(frames.shape[1:3]) // PICTURE_SIDE)
+            strip = frames[:, ::stride, ::stride].flatten(0, 1).contiguous()
+        file = BytesIO()
+        Image.fromarray(strip.numpy()).save(file, "JPEG", quality=90, subsampling=0)
+        jpeg = base64.b64encode(file.getvalue()).decode()
+        return {"index": block, "count": len(frames), "jpeg": jpeg, **facts}
+
+
+def linear_draft(factors: list[list[float]], bias: list[float]) -> Draw:
+    """Drafts from a linear guess at the RGB, in -1..1, of each latent pixel."""
+
+    def draw(latents: Tensor) -> Tensor:
+        rgb = latents[0].movedim(0, -1) @ latents.new_tensor(factors) + latents.new_tensor(bias)
+        return (127.5 * (rgb + 1)).clamp(0, 255).to(torch.uint8)
+
+    return draw
+
+
+def safely(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of a call that only serves a preview, or None if it fails."""
+    try:
+        return function(*arguments)
+    except Exception:
+        log.exception("The preview failed, and the run goes on without it")
+        return None

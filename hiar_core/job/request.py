@@ -1,0 +1,227 @@
+"""What a user asks for. This module loads without torch, so that a mistake is answered at once."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from ..base.geometry import Size, check_seconds, check_time
+from ..base.outputs import DEFAULT_CRF, check_crf
+from ..config import Order, SamplerChanges, SamplerConfig, check_choice, check_count
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..base.devices import Device
+    from .latent_video import LatentVideo
+
+Precision = Literal["bfloat16", "float16", "float32"]
+Mode = Literal["append", "replace", "concat"]
+
+DEFAULT_SECONDS = 20
+DEFAULT_DENOISE = 0.5
+UNNAMED = ""
+"""In place of a name, for a part that a front end has loaded and cannot trace to a file."""
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    """A prompt that is already encoded."""
+
+    tokens: Tensor
+    """[B or 1, tokens, width]. Rows of zeros are padding."""
+    words: str | None = None
+    """What was encoded, if that is known."""
+
+
+def words_of(prompt: str | Embedding) -> str | None:
+    return prompt if isinstance(prompt, str) else prompt.words
+
+
+@dataclass(frozen=True)
+class Event:
+    """A change of prompt, which lasts from the first block at or after `seconds` until the next."""
+
+    seconds: float
+    text: str | Embedding
+    mode: Mode = "append"
+    """How it meets the standing prompt. append encodes the two as one text, so its `Embedding`
+    has the tokens of both. concat joins their separate encodings. replace stands alone."""
+    refresh: bool = True
+    """Recompute the cached window under the new text, so that the change shows sooner."""
+
+    def __post_init__(self) -> None:
+        check_time(self.seconds)
+        check_choice("mode", self.mode, Mode)
+        _check_text("an event's text", self.text)
+
+
+@dataclass(frozen=True)
+class VideoRequest:
+    """All that decides a video's pixels. A field that is None is left to the model or the input."""
+
+    prompt: str | Embedding = ""
+    """What to show throughout. It may be empty if an event starts at 0."""
+    _: KW_ONLY
+    events: Sequence[Event] = ()
+    """Their times count from the end of a continued video."""
+    negative: str | Embedding | None = None
+    """Used only under guidance. By default it is the model's own."""
+    seconds: float | None = None
+    """The length, after any continued video. By default it is 20, or that of the source."""
+    endless: bool = False
+    size: Size | None = None
+    """By default, and for a side that is 0, it is that of an input video or else the model's."""
+    seed: int = 0
+    batch: int = 1
+    """Videos that are made together. Video i uses seed + i."""
+
+    image: str | Path | LatentVideo | None = None
+    """The first frame."""
+    continue_from: str | Path | LatentVideo | None = None
+    """A video to carry on."""
+    keep_original: bool = True
+    """Put the frames of the continued file in front of the new ones."""
+    source: str | Path | LatentVideo | None = None
+    """A video to remake."""
+    denoise: float | None = None
+    """With a source, the share of the steps to take. By default it is 0.5."""
+
+    model: str | Path = "hiar"
+    """A name or a path, as are the LoRAs, the VAEs and the text encoder."""
+    preset: str | None = None
+    loras: Sequence[tuple[str | Path, float]] = ()
+    """Each with its strength. A name or a path alone has strength 1."""
+    vae: str | Path | None = None
+    """The VAE that decodes."""
+    input_vae: str | Path | None = None
+    """The VAE that encodes an image or a video. By default it is `vae`."""
+    text_encoder: str | Path | None = None
+    sampler: SamplerConfig | SamplerChanges = SamplerChanges()  # noqa: RUF009  (it is frozen)
+    """Settings in full, or changes to the model's own."""
+    overlap: int = 0
+    """CausVid's long-video mode: restart every window from this many latent frames."""
+
+    dtype: Precision | None = None
+    attention: str = "auto"
+    """A kernel by name, or the lossy 8bit. Exact kernels differ only in rounding."""
+    fp8: bool = False
+    """Lossy: multiply in FP8."""
+    fast: bool = False
+    """Lossy: use whichever of the tiny decoder, FP8 and 8-bit attention this machine has."""
+    crf: int = DEFAULT_CRF
+    """H.264 quality, from 1 (best) to 51 (smallest)."""
+
+    def __post_init__(self) -> None:
+        self._check_types()
+        loras = [self.loras] if isinstance(self.loras, str | os.PathLike) else self.loras
+        pairs = ((each, 1.0) if isinstance(each, str | os.PathLike) else each for each in loras)
+        object.__setattr__(self, "loras", tuple((name, float(x)) for name, x in pairs))
+        object.__setattr__(self, "events", tuple(sorted(self.events, key=lambda e: e.seconds)))
+        object.__setattr__(self, "size", self.size and tuple(self.size))
+        for name in ("image", "continue_from", "source"):
+            if isinstance(given := getattr(self, name), str | os.PathLike):
+                object.__setattr__(self, name, Path(given).expanduser())
+        if self.seconds is not None:
+            check_seconds(self.seconds)
+        check_count("batch", self.batch, 1)
+        check_count("overlap", self.overlap, 0)
+        check_crf(self.crf)
+        if self.dtype is not None:
+            check_choice("dtype", self.dtype, Precision)
+        self._check_combinations()
+
+    def _check_types(self) -> None:
+        _check_text("the prompt", self.prompt)
+        if self.negative is not None:
+            _check_text("the negative prompt", self.negative)
+        if not all(isinstance(event, Event) for event in self.events):
+            raise ValueError("events must be a list such as [Event(5, 'the cat jumps')]")
+        if not isinstance(self.sampler, SamplerConfig | SamplerChanges):
+            raise ValueError("sampler must be a SamplerConfig or a SamplerChanges")
+        if not isinstance(self.seed, Integral):
+            raise ValueError(f"seed must be a whole number; got {self.seed!r}")
+        if self.size is not None and [isinstance(x, Integral) for x in self.size] != [True] * 2:
+            raise ValueError(f"size must be (width, height), such as (832, 480); got {self.size!r}")
+
+    def _check_combinations(self) -> None:
+        continues_a_file = isinstance(self.continue_from, Path)
+        exclusive: list[dict[str, object]] = [
+            {"endless": self.endless, "seconds": self.seconds},
+            {"endless": self.endless, "a source": self.source},
+            {"an image": self.image, "a video to continue": self.continue_from},
+            {"a source": self.source, "a video to continue": continues_a_file},
+            {"a source": self.source, "overlap": self.overlap},
+        ]
+        for pair in exclusive:
+            if all(pair.values()):
+                raise ValueError(f"give {' or '.join(pair)}, not both")
+        if self.denoise not in (None, 1) and not self.source:
+            raise ValueError("denoise below 1 needs a video to start from: give a source")
+
+    def check_can_start(self) -> None:
+        """Refuse a request that has no first prompt, or that names an input file in vain."""
+        blank = isinstance(self.prompt, str) and not self.prompt.strip()
+        if blank and not (self.events and self.events[0].seconds == 0):
+            raise ValueError("give a prompt, or start the timeline with a line at 0:00")
+        for given in self.inputs.values():
+            if isinstance(given, Path) and not given.is_file():
+                raise FileNotFoundError(f"there is no file {given}")
+
+    @property
+    def inputs(self) -> dict[str, Path | LatentVideo]:
+        """The image and the videos that were given, by their keys in the record."""
+        named = {"image": self.image, "continue": self.continue_from, "source": self.source}
+        return {key: Path(x) if isinstance(x, str) else x for key, x in named.items() if x}
+
+    @property
+    def input_files(self) -> list[Path]:
+        """The files behind the inputs, where they are known."""
+        files = (x if isinstance(x, Path) else x.file for x in self.inputs.values())
+        return [file for file in files if file]
+
+    @property
+    def texts(self) -> list[str | Embedding]:
+        """The prompt, the text of each event, and any negative prompt."""
+        texts = [self.prompt, *(event.text for event in self.events)]
+        return texts if self.negative is None else [*texts, self.negative]
+
+
+@dataclass(frozen=True)
+class ListEntry:
+    """One video of a list whose videos share all the rest of a request."""
+
+    prompt: str
+    seed: int
+    path: Path
+
+
+def _check_text(name: str, text: object) -> None:
+    if not isinstance(text, str | Embedding):
+        raise ValueError(f"{name} must be a string; got a {type(text).__name__}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """Where and how a request runs. These change speed and memory, and at most the rounding."""
+
+    devices: Sequence[Device] = ()
+    """Several form a pipeline. By default it is the best one."""
+    order: Order = "auto"
+    offload: bool | None = None
+    """Keep the cache in host memory. By default only what does not fit goes there."""
+    compile: bool | None = None
+    """By default it is on for a run that is long enough to repay it."""
+    fuse: bool = True
+    """Commit a block in the same pass as the next one's denoising."""
+    interactive: bool = False
+    """Be ready for prompts that come during the run, which needs block-first order."""
+    decode: bool = True
+    """Leave room for the decoder. Turn it off for a job that only gives latents."""
+
+    def __post_init__(self) -> None:
+        check_choice("order", self.order, Order)

@@ -1,0 +1,90 @@
+"""From decoded frames to MP4s, a file for each video of a batch."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from ..base.codec import Decoder
+from ..base.geometry import Size
+from ..render import Frames, cut_frames, decode_blocks
+from ..video import VideoClip, VideoWriter
+from .latent_video import LatentVideo
+from .observer import Observer
+from .record import Record, decoded_with, for_item
+
+LATENTS_A_CALL = 3
+
+
+def after_original(
+    pieces: Frames, original: VideoClip | None, size: Size, fps: int, batch: int
+) -> Frames:
+    """The frames of the continued file, if it is kept, and then `pieces`."""
+    with closing(pieces):
+        for frame in original.frames(size, fps) if original else ():
+            yield frame.expand(batch, 1, -1, -1, -1)
+        yield from pieces
+
+
+def write_latents(
+    video: LatentVideo,
+    paths: Sequence[str | Path],
+    decoder: Decoder,
+    decoder_name: str | Path,
+    observer: Observer,
+    *,
+    crf: int,
+    compile: bool = False,
+    with_record: bool = True,
+) -> int:
+    """Decode latents to the files that their job would have written. Returns their frames."""
+    frames, size, fps = video.frames, video.size, video.latent_format.fps
+    if not (frames.count or video.original):
+        raise ValueError("these latents hold no new frames: continue from them with a sampler")
+    blocks = (block for block in video.latents.split(LATENTS_A_CALL, 2))
+
+    def new() -> Frames:
+        for piece in cut_frames(decode_blocks(blocks, decoder, compile), frames.skip, frames.count):
+            yield piece
+            observer.on_frames(piece)
+
+    record = decoded_with(video.record, decoder_name, crf) if video.record and with_record else None
+    pieces = after_original(new(), video.original, size, fps, len(paths))
+    return write_videos(
+        pieces, paths, size=size, fps=fps, crf=crf, record=record, observer=observer
+    )
+
+
+def write_videos(
+    pieces: Frames,
+    paths: Sequence[str | Path],
+    *,
+    size: Size,
+    fps: int,
+    crf: int,
+    record: Record | None,
+    observer: Observer,
+    tags: Mapping[str, str] | None = None,
+    overwrite: bool = False,
+) -> int:
+    """Write video i of the batch to `paths[i]` as it comes. Returns the frames of each."""
+    with ExitStack() as stack:
+        writers = []
+        for item, path in enumerate(paths):
+            settings = record and for_item(record, item)
+            writer = VideoWriter(
+                path,
+                *size,
+                settings=settings,
+                tags=dict(tags or {}),
+                crf=crf,
+                overwrite=overwrite,
+                fps=fps,
+            )
+            writers.append(stack.enter_context(writer))
+        for piece in stack.enter_context(closing(pieces)):
+            try:
+                for writer, frames in zip(writers, piece, strict=True):
+                    writer.write(frames)
+            finally:
+                observer.on_written(writers[0].frames)
+    return writers[0].frames

@@ -1,0 +1,133 @@
+"""A run in numbers: its sizes, checked against the limits, and the bytes and FLOPs that follow."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..base.codec import DecoderMemory
+from ..base.geometry import MAX_BATCH, MAX_SECONDS, PATCH, LatentFormat, Size
+from ..config import SamplerConfig, check_count
+from ..wan.transformer import Architecture
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What decides a run's memory on one device. Byte counts leave out the weights."""
+
+    architecture: Architecture
+    dtype: torch.dtype
+    config: SamplerConfig
+    shape: tuple[int | None, int, int]
+    """Latent (frames, height, width). The frames are None for an endless run."""
+    batch: int = 1
+    fuse: bool = True
+    prompts: int = 1
+    """Prompts whose keys are alive at once."""
+    decoder: DecoderMemory = DecoderMemory()  # noqa: RUF009  (a tuple)
+    """A decoder that shares the device."""
+
+    def __post_init__(self) -> None:
+        length, latent_format = self.shape[0], self.latent_format
+        latent_format.latent_size(*self.size)
+        if length is not None:
+            check_count("the length in latent frames", length, 1)
+            if length > latent_format.latent_frames(MAX_SECONDS * latent_format.fps):
+                raise ValueError(f"the length is over {MAX_SECONDS} s; give none for no end")
+        if not 1 <= self.batch <= MAX_BATCH:
+            raise ValueError(f"the batch must be 1 to {MAX_BATCH}; got {self.batch}")
+        if self.config.context == "input":  # its denoising passes are its commits
+            object.__setattr__(self, "fuse", False)
+        if self.config.bidirectional:
+            if length is None:
+                raise ValueError("a bidirectional model needs a length: it cannot run endlessly")
+            whole = replace(self.config, block_frames=length, window_frames=length, sink_frames=0)
+            object.__setattr__(self, "config", whole)
+
+    @property
+    def latent_format(self) -> LatentFormat:
+        return self.architecture.latent_format
+
+    @property
+    def size(self) -> Size:
+        return self.latent_format.pixel_size(*self.shape[1:])
+
+    @property
+    def block_video_frames(self) -> int:
+        """The video frames of any block but the first."""
+        return self.config.block_frames * self.latent_format.time_stride
+
+    @property
+    def blocks(self) -> int | None:
+        length = self.shape[0]
+        return None if length is None else math.ceil(length / self.config.block_frames)
+
+    @property
+    def slots(self) -> int:
+        """The latent frames that a cache holds. A video of one block has no cache."""
+        if self.blocks is None:
+            return self.config.window_frames
+        frames = min(self.config.window_frames, self.blocks * self.config.block_frames)
+        return 0 if self.blocks == 1 else frames
+
+    @property
+    def model_batch(self) -> int:
+        """The batch of a pass, which guidance doubles."""
+        return self.batch * (1 if self.config.guidance == 1 else 2)
+
+    @property
+    def widest_pass(self) -> int:
+        """The most latent frames in one pass."""
+        return self.config.block_frames * (2 if self.fuse and self.slots else 1)
+
+    @property
+    def _row_bytes(self) -> int:
+        """The bytes of one channel of one token, over the batch."""
+        return self.model_batch * self.dtype.itemsize
+
+    @property
+    def _frame_tokens(self) -> int:
+        return self.shape[1] * self.shape[2] // PATCH**2
+
+    @property
+    def ring_bytes(self) -> int:
+        """The bytes of one layer of one cache."""
+        return 2 * self.slots * self._frame_tokens * self.architecture.dim * self._row_bytes
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.architecture.layers * self.ring_bytes
+
+    @property
+    def text_bytes(self) -> int:
+        a = self.architecture
+        return (
+            self.prompts * a.text_len * (a.text_dim + (2 * a.layers + 1) * a.dim) * self._row_bytes
+        )
+
+    @property
+    def pass_bytes(self) -> int:
+        """Activations at their peak, which is in the feed-forward network."""
+        a = self.architecture
+        tokens = self.widest_pass * self._frame_tokens
+        return tokens * (2 * a.ffn_dim + 6 * a.dim) * self._row_bytes
+
+    def pass_flops(self, key_frames: int) -> int:
+        """The matmul and attention work of one block's pass over this many frames of keys."""
+        a, tokens = self.architecture, self.config.block_frames * self._frame_tokens
+        keys = key_frames * self._frame_tokens + a.text_len
+        per_token = 2 * a.dim * (6 * a.dim + 2 * a.ffn_dim + 2 * keys)
+        return a.layers * tokens * per_token * self.model_batch
+
+    @property
+    def passes(self) -> int:
+        """Denoising passes and commits for one block."""
+        config = self.config
+        commits = 0 if config.context == "input" or not self.slots else len(config.stages)
+        return config.steps + commits
+
+    @property
+    def block_bytes(self) -> int:
+        """One block's latents, which are float32."""
+        frame_values = self.architecture.channels * self.shape[1] * self.shape[2]
+        return self.batch * self.config.block_frames * frame_values * 4

@@ -1,0 +1,1 @@
+"""Running stages on devices: workers, threads, torch.distributed ranks and progress."""

@@ -1,0 +1,197 @@
+"""The public way to make latents: `stream` and `sample`."""
+
+import copy
+import logging
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import TYPE_CHECKING, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from ..base.codec import Decoder
+from ..base.devices import Device, find_device, weight_bytes
+from ..config import Order, SamplerConfig
+from ..flow import Noise, seeded_noise
+from ..memory.workload import Workload
+from ..placement import Placement, free_after_weights, place
+from ..sampling.block import Block
+from ..sampling.denoiser import PROMPTS_KEPT
+from ..sampling.timeline import Timeline
+from ..wan.transformer import WanTransformer
+from .ranks import run_rank
+from .run import Run, StepEvent
+from .threads import Pipeline
+from .worker import Worker
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+log = logging.getLogger(__name__)
+
+
+class StreamOptions(TypedDict, total=False):
+    """The optional keywords of `stream`, for the functions that pass them on."""
+
+    config: SamplerConfig | None
+    seed: int
+    order: Order
+    devices: Sequence[Device] | None
+    prefix: Tensor | None
+    noise: Noise | None
+    source: Tensor | None
+    negative: Tensor | None
+    compile: bool
+    fuse: bool
+    attention: str
+    offload: bool | None
+    decoder: Decoder | None
+    placement: Placement | None
+    ranks: Sequence[int] | None
+    on_step: Callable[[StepEvent], None] | None
+
+
+def stream(
+    model: WanTransformer | Sequence[WanTransformer],
+    text: Tensor | Timeline,
+    *,
+    shape: tuple[int | None, int, int],
+    config: SamplerConfig | None = None,
+    seed: int = 0,
+    order: Order = "auto",
+    devices: Sequence[Device] | None = None,
+    prefix: Tensor | None = None,
+    noise: Noise | None = None,
+    source: Tensor | None = None,
+    negative: Tensor | None = None,
+    compile: bool = False,
+    fuse: bool = True,
+    attention: str = "auto",
+    offload: bool | None = None,
+    decoder: Decoder | None = None,
+    placement: Placement | None = None,
+    ranks: Sequence[int] | None = None,
+    on_step: Callable[[StepEvent], None] | None = None,
+) -> Generator[Tensor, None, None]:
+    """Finished blocks in order: normalised float32 latents [B, C, F, h, w] on the CPU.
+
+    Bad arguments are refused by the call itself. Closing the generator cancels the run.
+
+    Args:
+        model: a transformer, or one for each device of a pipeline.
+        text: [B, up to 512, 4096], or a `Timeline` of such.
+        shape: latent (frames, height, width), prefix included. With None frames it never ends.
+        config: by default the checkpoint's own settings, or HiAR's where those are unknown.
+        seed: batch item i uses seed + i.
+        order: changes memory and latency, never the video. "auto" picks by free memory.
+        devices: share the steps out as a pipeline. The model is copied to those that lack it.
+        prefix: [B or 1, C, P, h, w], the first P frames, which come back unchanged.
+        noise: (block, step, shape) to noise, in place of the seed.
+        source: [B or 1, C, T, h, w], a video to start from, noised to the first timestep. See
+            `SamplerConfig.with_denoise`.
+        negative: the negative prompt, for a config with guidance.
+        compile: compile the layers, which pays on long runs.
+        fuse: commit each block in the same pass as the next block's denoising.
+        attention: "auto", a kernel's name, or the lossy "8bit".
+        offload: keep the cache in host memory. By default only what does not fit goes there.
+        decoder: one that decodes on the same device as the blocks come, to leave room for.
+        placement: from `place`, made beforehand, in place of `order`, `offload` and `decoder`.
+        ranks: with a placement, the torch.distributed rank of each of its devices. All of them make
+            the same call, and the one that decodes gets the blocks.
+        on_step: told of each (block, step), from that device's thread. Raise to cancel.
+    """
+    models = [model] if isinstance(model, nn.Module) else list(model)
+    first = models[0]
+    if not isinstance(config, SamplerConfig | None) or not isinstance(seed, Integral):
+        raise ValueError("config must be a SamplerConfig and seed a whole number")
+    if config is None and first.refusal:
+        raise ValueError(f"this model cannot be sampled: {first.refusal}")
+    if config is None and first.settings is None:
+        log.warning("This model's settings are unknown: using HiAR's. Give a preset or a config.")
+    timeline = text if isinstance(text, Timeline) else Timeline(text)
+    if len(shape) != 3:
+        raise ValueError(f"shape must be latent (frames, height, width); got {shape}")
+    work = Workload(
+        architecture=first.architecture,
+        dtype=first.dtype,
+        config=config or first.settings or SamplerConfig(),
+        shape=shape,
+        batch=max(len(x) for x in (*timeline.texts, prefix, source) if x is not None),
+        fuse=fuse,
+        prompts=PROMPTS_KEPT if timeline is text else 1,
+    )
+    run = Run(
+        work=work,
+        timeline=timeline,
+        noise=noise or seeded_noise(seed),
+        prefix=prefix,
+        source=source,
+        negative=negative,
+        compile=compile,
+        attention=attention,
+    )
+    report = on_step or (lambda event: None)
+    if ranks:
+        if placement is None:
+            raise ValueError("ranks need a placement that all of them share")
+        return run_rank(run, first, placement, ranks, report)
+    loaded = [each.device for each in models]
+    if placement is None:
+        names = [devices] if isinstance(devices, str) else devices
+        wanted = loaded if names is None else [find_device(name) for name in names]
+        if decoder:
+            work = replace(work, decoder=decoder.decoding_memory(work.batch, *work.shape[1:]))
+        free = free_after_weights(wanted, weight_bytes(first), loaded)
+        placement = place(work, wanted, free, order=order, offload=offload)
+    pipeline = Pipeline()
+
+    def checked(event: StepEvent) -> None:
+        pipeline.check()
+        report(event)
+
+    pairs = zip(_placed(models, placement), placement.assignments, strict=True)
+    workers = [Worker(run, model, assignment, checked) for model, assignment in pairs]
+    return _finished_blocks(run, workers, placement.decoder_index, pipeline)
+
+
+def sample(
+    model: WanTransformer | Sequence[WanTransformer],
+    text: Tensor | Timeline,
+    *,
+    shape: tuple[int | None, int, int],
+    **options: "Unpack[StreamOptions]",
+) -> Tensor:
+    """The whole video, [B, C, T, h, w], from the arguments of `stream`."""
+    if shape[0] is None:
+        raise ValueError("sample needs a length; stream runs without one")
+    return torch.cat(list(stream(model, text, shape=shape, **options)), 2)
+
+
+def _finished_blocks(
+    run: Run, workers: list[Worker], decoder_index: int, pipeline: Pipeline
+) -> Generator[Tensor, None, None]:
+    alone = [worker.assignment.index for worker in workers] == [decoder_index]
+    with pipeline:
+        blocks: Iterable[Block] = run.blocks()
+        for worker in workers:
+            blocks = (
+                worker(blocks) if alone else pipeline.add(worker(blocks), worker.assignment.device)
+            )
+        yield from map(run.trimmed, blocks)
+
+
+def _placed(models: list[WanTransformer], placement: Placement) -> list[WanTransformer]:
+    """The model of each device that takes steps."""
+    if len(models) > 1:
+        return [models[assignment.index] for assignment in placement.assignments]
+    copies = {models[0].device: models[0]}
+    for device in {assignment.device for assignment in placement.assignments} - set(copies):
+        copies[device] = _copy_to(models[0], device)
+    return [copies[assignment.device] for assignment in placement.assignments]
+
+
+def _copy_to(model: WanTransformer, device: torch.device) -> WanTransformer:
+    """A copy made straight on `device`, with no second one where the model already is."""
+    moved = {id(p): nn.Parameter(p.detach().to(device), False) for p in model.parameters()}
+    return copy.deepcopy(model, moved).to(device)

@@ -1,0 +1,114 @@
+"""One device's part of a run: its stages, joined in the order that its plan says."""
+
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+
+import torch
+
+from ..config import SamplerConfig
+from ..placement import DeviceAssignment
+from ..sampling.block import Block
+from ..sampling.denoiser import Denoiser
+from ..sampling.kv_storage import OffloadBuffers
+from ..sampling.stage import Stage, ring_caches
+from ..wan.attention import choose_kernel, prioritised
+from ..wan.layer import EAGER
+from ..wan.transformer import WanTransformer
+from .run import Run, StepEvent
+from .warm_up import warmed_up
+
+
+class Worker:
+    """Passes blocks through the stages of one device. Making one warms that device up."""
+
+    def __init__(
+        self,
+        run: Run,
+        model: WanTransformer,
+        assignment: DeviceAssignment,
+        on_step: Callable[[StepEvent], None],
+    ) -> None:
+        self.assignment = assignment
+        self._run, self._dtype, self._on_step = run, model.dtype, on_step
+        self._began = 0.0
+        work = run.work
+        kernel = choose_kernel(run.attention, model.device, model.dtype, work.architecture.head_dim)
+        with prioritised(kernel):
+            functions = warmed_up(model, work, assignment.index) if run.compile else EAGER
+        self._denoiser = Denoiser(
+            model,
+            kernel=kernel,
+            functions=functions,
+            guidance=work.config.guidance,
+            negative=run.negative,
+        )
+
+    def __call__(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
+        run, config, plan = self._run, self._run.work.config, self.assignment.plan
+        through = partial(self._through, OffloadBuffers(self._denoiser.device))
+        if run.clean_end and self.assignment.steps.start == 0:
+            clean, blocks = config.for_clean_blocks(), iter(blocks)
+            made = list(through(clean, range(clean.steps), islice(blocks, run.clean_end)))
+            blocks = chain((replace(block, given=block.latents) for block in made), blocks)
+        for steps in self.assignment.stages:
+            blocks = through(config, steps, blocks)
+            last = steps == self.assignment.stages[-1]
+            if plan.order == "step_first" and (plan.decode_last or not last):
+                blocks = _drained(blocks, finished=last)
+        del through  # so that the offload buffers are freed with the last stage
+        yield from blocks
+
+    def _through(
+        self, buffers: OffloadBuffers, config: SamplerConfig, steps: range, blocks: Iterable[Block]
+    ) -> Generator[Block, None, None]:
+        """`blocks` after one stage, whose cache lives until the last of them has come out."""
+        run, work = self._run, self._run.work
+
+        def report(block: Block, step: int) -> None:
+            step += work.config.steps - config.steps  # clean blocks may take extra steps first
+            if step >= 0 and block.estimate is not None:
+                grid = (block.index, step, work.blocks, work.config.steps)
+                self._on_step(StepEvent(*grid, self.assignment.index, block.estimate, self._began))
+                self._began = time.perf_counter()
+
+        caches = ring_caches(self._denoiser, work.slots, self.assignment.plan.host_layers, buffers)
+        stage = Stage(self._denoiser, config, steps, run.noise, caches, work.fuse, report)
+        for block in stage(map(self._arrived, blocks)):
+            # Blocks wait in host memory, so a device's memory does not grow with the video.
+            block = block.to("cpu")
+            _check_finite(block, steps[-1], self._dtype)
+            yield block
+
+    def _arrived(self, block: Block) -> Block:
+        self._began = time.perf_counter()
+        return block
+
+
+def _drained(blocks: Iterable[Block], finished: bool) -> Iterator[Block]:
+    """Run a stage to its end, which frees its cache, and let go of each block as it is taken.
+
+    Blocks that are `finished` still come out after a cancel or a failure, ahead of its error.
+    """
+    waiting: deque[Block] = deque()
+    try:
+        waiting.extend(blocks)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # its frames hold the cache
+        yield from waiting if finished else ()
+        raise
+    while waiting:
+        yield waiting.popleft()
+
+
+def _check_finite(block: Block, step: int, dtype: torch.dtype) -> None:
+    if not block.latents.isfinite().all():
+        advice = "Use bfloat16 or float32. " if dtype == torch.float16 else ""
+        raise FloatingPointError(
+            f"Block {block.index} came out of step {step + 1} with NaN or infinity. {advice}"
+            "Turn off the fast mode and any LoRA; if it stays, download the checkpoint again."
+        )

@@ -1,0 +1,1 @@
+"""The method on one device: blocks, windows, KV caches, prompts over time and stages."""

@@ -1,0 +1,85 @@
+"""A model as one run uses it: its kernels, its prompts' keys and its guidance."""
+
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from ..base.devices import upload
+from ..flow import guide
+from ..wan.attention import SDPA, Kernel, prioritised
+from ..wan.layer import EAGER, LayerFunctions, PromptCache
+from ..wan.transformer import WanTransformer, full_attention
+from .kv_cache import KVCache
+from .window import View
+
+PROMPTS_KEPT = 2  # at a change of prompt, one stage commits the old while another starts the new
+
+
+@dataclass(frozen=True)
+class PassInput:
+    """A block as one pass sees it."""
+
+    view: View
+    latents: Tensor
+    """[B, C, block_frames, h, w]."""
+    timesteps: list[float]
+    """The noise level of each latent frame."""
+    text: Tensor
+
+
+class Denoiser:
+    """Makes the passes of all stages on one device, so that a prompt's keys are worked out once.
+
+    With `guidance` other than 1, each pass runs the prompt and `negative` as one double batch.
+    """
+
+    def __init__(
+        self,
+        model: WanTransformer,
+        *,
+        kernel: Kernel = SDPA,
+        functions: LayerFunctions = EAGER,
+        guidance: float = 1,
+        negative: Tensor | None = None,
+    ) -> None:
+        self.device, self.kernel = model.device, kernel
+        self._model, self._halves, self._guidance = model, functions, guidance
+        self._uncached = partial(full_attention, kernel=kernel)
+
+        @lru_cache(PROMPTS_KEPT)
+        def prepare(text: Tensor, batch: int) -> PromptCache:
+            prompts = [text] if guidance == 1 or negative is None else [text, negative]
+            return PromptCache(
+                torch.cat([model.pad_text(p).expand(batch, -1, -1) for p in prompts])
+            )
+
+        self._prepare = prepare
+
+    def __call__(
+        self,
+        cache: KVCache | None,
+        *,
+        commit: PassInput | None = None,
+        denoise: PassInput | None = None,
+    ) -> Tensor:
+        """One pass, which commits a block, denoises one, or does both for neighbours with one text.
+
+        Neighbours are also next to each other in position. Returns the velocity of `denoise`.
+        """
+        blocks = [block for block in (commit, denoise) if block]
+        first, guided = blocks[0], self._guidance != 1
+        latents = torch.cat([block.latents for block in blocks], 2)
+        timesteps = torch.tensor([[t for block in blocks for t in block.timesteps]], device="cpu")
+        with prioritised(self.kernel):
+            velocity = self._model(
+                torch.cat([latents, latents]) if guided else latents,
+                upload(timesteps, self.device),
+                self._prepare(first.text, len(latents)),
+                cache.open([block.view for block in blocks]) if cache else self._uncached,
+                start=first.view.position,
+                skip=commit.latents.shape[2] if commit else 0,
+                functions=self._halves,
+            ).to(latents.dtype)
+        return guide(velocity, self._guidance) if guided else velocity

@@ -1,0 +1,150 @@
+"""Self-attention under a window: through a ring cache, or over a whole clip with no cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..config import SamplerConfig
+from ..wan.attention import SDPA, Kernel, attention
+from ..wan.rope import shift_keys
+from ..wan.transformer import Attend, full_attention
+from .kv_storage import KVStorage
+from .window import View, window_for
+
+
+class KVCache(Protocol):
+    def open(self, views: Sequence[View]) -> Attend:
+        """Self-attention for one pass over consecutive blocks, with a view for each.
+
+        A block attends to itself and to the frames of its view that the cache holds. Its keys and
+        values replace what was stored for its frames.
+        """
+
+
+def block_causal(config: SamplerConfig, kernel: Kernel = SDPA) -> Attend:
+    """Attention over a whole clip, run from position 0, in which each block has its own view.
+
+    One unmasked call a block keeps the fused kernels, their backward included, on every device.
+    """
+    window, size = window_for(config), config.block_frames
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        outputs = []
+        for start in range(0, k.shape[1], size):
+            view = window.view(range(start, min(start + size, k.shape[1])))
+            keys, values = (_select(x, [*view.earlier, *view.frames]) for x in (k, v))
+            # The block stays at its true position, and only its distance from the others counts.
+            offsets = [at - frame - (view.position - start) for frame, at in view.earlier.items()]
+            if any(offsets):
+                keys = shift_keys(keys, offsets + [0] * len(view.frames))
+            outputs.append(full_attention(layer, q[:, start : start + size], keys, values, kernel))
+        return torch.cat(outputs, 1)
+
+    return attend
+
+
+def _select(x: Tensor, frames: Sequence[int]) -> Tensor:
+    """These frames of x [B, F, ...], without a copy if they are consecutive."""
+    parts = [x[:, source] for _, source in _runs(frames)]
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def _runs(numbers: Sequence[int]) -> list[tuple[slice, slice]]:
+    """Each stretch of consecutive numbers, as a slice of the list and a slice of their values."""
+    starts = [i for i, number in enumerate(numbers) if not i or number != numbers[i - 1] + 1]
+    return [
+        (slice(first, end), slice(numbers[first], numbers[end - 1] + 1))
+        for first, end in zip(starts, [*starts[1:], len(numbers)], strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _Write:
+    """What one block of a pass does to each layer's ring before it attends."""
+
+    first: int
+    """The block's first frame, counted from the start of the pass."""
+    frames: int
+    runs: list[tuple[slice, slice]]
+    """Pairs of (frames of the block, slots). There is more than one where the ring wraps."""
+    moves: list[tuple[int, int, int]]
+    """(frame, slot, offset from where it was written) of earlier frames that change position."""
+    filled: int
+    """The slots that the block attends to."""
+
+
+class RingCache:
+    """A `KVCache` with a fixed number of slots a layer, each for one latent frame.
+
+    Keys are stored after RoPE and attention has no mask, so the order of slots is irrelevant. A
+    new frame takes the slot of the frame leaving the window, or else the next free one, so the
+    filled slots are always a prefix and attention reads them in place. Which frame is in which
+    slot is kept in Python integers, so that a pass reads nothing back from the device.
+    """
+
+    def __init__(self, storage: KVStorage, kernel: Kernel = SDPA) -> None:
+        self._storage, self._kernel = storage, kernel
+        self._slots: dict[int, int] = {}  # by frame, as are the next three
+        self._written_at: dict[int, int] = {}  # the position that its keys were made at
+        self._positions: dict[int, int] = {}  # the position that its slot has now
+        # A moved frame's keys as they were written, by layer. Each move starts from these, since
+        # rotating again and again in bfloat16 would add up error.
+        self._unmoved: dict[int, dict[int, Tensor]] = {}
+
+    def open(self, views: Sequence[View]) -> Attend:
+        stored, start = len(self._slots), views[0].frames.start
+        writes = [self._place(view, view.frames.start - start) for view in views]
+        moved = {frame: slot for write in writes for frame, slot, _ in write.moves}
+        written = {slot for frame, slot in self._slots.items() if frame >= start}
+        changed = sorted(written | set(moved.values()))
+        unmoved = {frame: self._unmoved.get(frame, {}) for frame in moved}
+        self._unmoved = {f: k for f, k in (self._unmoved | unmoved).items() if f in self._slots}
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            skipped = k.shape[1] - q.shape[1]
+            outputs = []
+            with self._storage.visit(layer, k, stored, changed) as ring:
+                # In a full ring a block takes slots that the one before still reads, so the
+                # blocks of a fused pass take turns: write, attend, write, attend.
+                for write in writes:
+                    new_k, new_v = (x.narrow(1, write.first, write.frames) for x in (k, v))
+                    for source, slots in write.runs:
+                        ring[0, :, slots], ring[1, :, slots] = new_k[:, source], new_v[:, source]
+                    for frame, slot, offset in write.moves:
+                        keys = ring[0, :, slot : slot + 1]
+                        if layer not in unmoved[frame]:
+                            unmoved[frame][layer] = keys.clone()
+                        keys.copy_(shift_keys(unmoved[frame][layer], [offset]))
+                    if write.first >= skipped:
+                        queries = q.narrow(1, write.first - skipped, write.frames).flatten(1, 2)
+                        keys, values = ring[:, :, : write.filled].flatten(2, 3)
+                        outputs.append(attention(queries, keys, values, self._kernel))
+            if len(outputs) > 1:
+                return torch.cat(outputs, 1)
+            return outputs[0] if outputs else q.flatten(1, 2)
+
+        return attend
+
+    def _place(self, view: View, first: int) -> _Write:
+        """Give the view's own frames their slots, and find the earlier ones that must move."""
+        leaving = sorted(self._slots.keys() - view.earlier.keys() - set(view.frames))
+        for position, frame in enumerate(view.frames, view.position):
+            if frame not in self._slots:
+                self._slots[frame] = self._evict(leaving.pop(0)) if leaving else len(self._slots)
+            self._written_at[frame] = self._positions[frame] = position
+        assert not leaving, "a view holds fewer frames than the one before it"
+        moves = []
+        for frame, position in view.earlier.items():
+            if self._positions.get(frame, position) != position:
+                self._positions[frame] = position
+                moves.append((frame, self._slots[frame], position - self._written_at[frame]))
+        runs = _runs([self._slots[frame] for frame in view.frames])
+        return _Write(first, len(view.frames), runs, moves, len(self._slots))
+
+    def _evict(self, frame: int) -> int:
+        """Forget a frame, and give its slot."""
+        del self._written_at[frame], self._positions[frame]
+        return self._slots.pop(frame)

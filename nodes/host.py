@@ -1,0 +1,292 @@
+"""Every use of ComfyUI beyond its public API, which is `comfy_api` and `folder_paths`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import comfy.ops
+import comfy.sd
+import latent_preview
+import torch
+from comfy import model_management
+from comfy.cli_args import args
+from comfy.latent_formats import Wan21
+from comfy.ldm.wan.model import WanModel
+from comfy.model_patcher import ModelPatcher
+from comfy.utils import ProgressBar as ProgressBar
+from comfy.weight_adapter import LoRAAdapter
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
+from torch import Tensor, nn
+
+from nodes import EXTENSION_WEB_DIRS as EXTENSION_WEB_DIRS  # the host's nodes.py
+
+from ..hiar_core.base.devices import free_memory, release_pinned_memory
+from ..hiar_core.base.geometry import LATENT_FORMATS
+from ..hiar_core.checkpoints import Checkpoint
+from ..hiar_core.interop.graph import Node
+from ..hiar_core.job.preview import linear_draft
+from ..hiar_core.placement import Placement, Resources
+from ..hiar_core.wan.fp8 import scaled_fp8
+from ..hiar_core.wan.quantisation import dequantised
+from ..hiar_core.wan.shared_layers import transformer_over
+from ..hiar_core.wan.transformer import Architecture, WanTransformer
+
+Model: TypeAlias = ModelPatcher
+Interrupted = model_management.InterruptProcessingException
+check_interrupt = model_management.throw_exception_if_processing_interrupted
+main_device = model_management.get_torch_device
+all_devices = model_management.get_all_torch_devices
+multiplies_in_fp8 = model_management.supports_fp8_compute
+wan_draft = linear_draft(Wan21().latent_rgb_factors, Wan21().latent_rgb_factors_bias)
+STORES_METADATA = not args.disable_metadata
+
+_DTYPES = [torch.bfloat16, torch.float16, torch.float32]  # the host itself would put float16 first
+_HOOKS = ("patches", "patches_replace", "optimized_attention_override", "ar_config")
+_STREAMED_WEIGHTS = 0.1  # the share of the weights that has room where the host streams them in
+# A MODEL's copies are keyed by the module that its clones share, so they last as long as it does.
+_copies: WeakKeyDictionary[nn.Module, dict[object, Model]] = WeakKeyDictionary()
+
+
+class Execution:
+    """The node that is running, the graph that it is in, and the page that queued it."""
+
+    def __init__(self) -> None:
+        self._server, self.node = PromptServer.instance, get_executing_context().node_id
+        self.client = self._server.client_id
+        running = self._server.prompt_queue.get_current_queue_volatile()[0]
+        self.graph, extra = running[0][2:4]
+        workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
+        self.workflow = workflow.get("id") if isinstance(workflow, dict) else None
+
+    def send(self, message: dict[str, Any]) -> None:
+        if self.client is not None:  # to None, the server would tell every client
+            address = {"node": self.node, "workflow": self.workflow}
+            self._server.send_sync("hiar.live", address | message, self.client)
+
+    def is_idle(self) -> bool:
+        return not self._server.prompt_queue.get_tasks_remaining()
+
+
+def this_node() -> Node:
+    execution = Execution()
+    return Node(execution.graph, execution.node)
+
+
+def add_post_route(path: str, handler: Callable[..., Any]) -> None:
+    PromptServer.instance.routes.post(path)(handler)
+
+
+def still_previewer(device: torch.device) -> Callable[[Tensor], Any] | None:
+    """Makes the host's own preview picture of latents, if the user has turned those on."""
+    previewer = latent_preview.get_previewer(device, Wan21())
+    return previewer and (lambda latents: previewer.decode_latent_to_preview_image("JPEG", latents))
+
+
+def file_of(part: Any) -> Path | None:
+    """The file from which a stock loader read a MODEL or a VAE."""
+    reload = getattr(getattr(part, "patcher", part), "cached_patcher_init", None)
+    return Path(reload[1][0]) if reload and isinstance(reload[1][0], str) else None
+
+
+def clip_is_on_a_gpu(clip: Any) -> bool:
+    return hasattr(clip, "patcher") and clip.patcher.load_device.type != "cpu"
+
+
+def make_room(size: int, device: torch.device) -> None:
+    if device.type != "cpu":
+        model_management.free_memory(size + model_management.extra_reserved_memory(), device)
+
+
+def build_model(read: Callable[[], Checkpoint], fp8: bool, disable_dynamic: bool = False) -> Model:
+    """A standard MODEL. It keeps `read` for copies, as a Checkpoint's pages would stay in RAM."""
+    checkpoint, device = read(), main_device()
+    stored = model_management.unet_dtype(device, supported_dtypes=_DTYPES)
+    compute = model_management.unet_manual_cast(stored, device, _DTYPES) or stored
+    options: dict[str, Any] = {"dtype": stored}
+    if fp8:
+        tensors = scaled_fp8(checkpoint.weights(dtype=compute))
+        mixed = SimpleNamespace(quant_config={"mixed_ops": True})
+        options["custom_operations"] = comfy.ops.pick_operations(
+            compute, compute, device, model_config=mixed
+        )
+    elif checkpoint.loras:
+        tensors = dict(checkpoint.weights(dtype=compute))
+    else:
+        tensors = dict(dequantised(checkpoint.tensors, compute))
+    model = comfy.sd.load_diffusion_model_state_dict(
+        tensors, options, checkpoint.metadata, disable_dynamic=disable_dynamic
+    )
+    if model.model.manual_cast_dtype is not None:
+        model.model.manual_cast_dtype = compute
+    model.cached_patcher_init = (build_model, (read, fp8))
+    return model
+
+
+def architecture_of(model: Model) -> Architecture:
+    """The sizes of a MODEL. Any but a Wan 2.1 text-to-video model is refused."""
+    wan = getattr(model.model, "diffusion_model", None)
+    if not (
+        isinstance(wan, WanModel)
+        and type(wan).__name__ in ("WanModel", "CausalWanModel")
+        and (wan.model_type, wan.ref_conv) == ("t2v", None)
+        and wan.in_dim in LATENT_FORMATS
+    ):
+        name = type(getattr(model.model, "model_config", model.model)).__name__
+        raise ValueError(
+            f"this MODEL is {name}, but the HiAR nodes run causal Wan 2.1 text-to-video models, "
+            "not I2V, VACE or other variants. Load one such as hiar.pt with HiAR Load Model."
+        )
+    return Architecture(
+        dim=wan.dim,
+        ffn_dim=wan.ffn_dim,
+        layers=len(wan.blocks),
+        head_dim=wan.dim // wan.num_heads,
+        text_dim=wan.text_dim,
+        text_len=wan.text_len,
+        channels=wan.in_dim,
+    )
+
+
+def compute_dtype(model: Model) -> torch.dtype:
+    return model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
+
+
+def check_loras(model: Model) -> None:
+    """Refuse a LoRA of another width, for which the host would only log errors and go on."""
+    for key, patches in model.patches.items():
+        layer = model.get_model_object(key.rpartition(".")[0])
+        for _, adapter, *_ in patches:
+            if isinstance(adapter, LoRAAdapter) and hasattr(layer, "in_features"):
+                up, down = adapter.weights[:2]
+                made_for = (down.shape[1], up.shape[0])
+                if made_for != (layer.in_features, layer.out_features):
+                    raise ValueError(
+                        f"a LoRA on this MODEL was made for another size of Wan: its {key} takes "
+                        f"{made_for[0]} channels to {made_for[1]}, and the model's takes "
+                        f"{layer.in_features} to {layer.out_features}. Remove that LoRA."
+                    )
+
+
+def ignored_patches(model: Model) -> Iterator[str]:
+    """Notices about what a user put on the MODEL to no effect."""
+    options = model.model_options
+    hooked = any(options["transformer_options"].get(name) for name in _HOOKS)
+    wrapped = any(any(keyed.values()) for keyed in model.wrappers.values())
+    if hooked or wrapped or "model_function_wrapper" in options:
+        yield "This MODEL carries patches for the stock samplers; only its LoRAs apply here."
+    while parent := model.parent:
+        counts = [sum(map(len, each.patches.values())) for each in (model, parent)]
+        if model.patches_uuid != parent.patches_uuid and counts[0] == counts[1]:
+            yield "A LoRA matched no layer. Choose it as merge_lora in HiAR Load Model instead."
+            return
+        model = parent
+
+
+def device_of(model: Model) -> torch.device:
+    return model.load_device
+
+
+def has_patches(model: Model) -> bool:
+    return bool(model.patches)
+
+
+def resources(model: Model, devices: Sequence[torch.device]) -> Resources:
+    """The memory of each device once the host has unloaded all that it can."""
+    weights = model.model_size()
+
+    def room(device: torch.device, resident: float) -> int:
+        free, sharing = model.get_free_memory(device), devices.count(device)
+        if device.type == "cpu":
+            return free // sharing
+        for other in model_management.loaded_models():
+            if other is not None and other.load_device == device and not other.is_dynamic():
+                free += other.loaded_size()
+        return int((free - model_management.extra_reserved_memory()) / sharing - resident * weights)
+
+    # Further devices' copies of the weights pass through system memory, and return there.
+    copies = max(0, len(devices) - 1 - len(_copies.get(model.model, ()))) * weights
+    host_free = max(0, free_memory(torch.device("cpu")) - copies) // len(devices)
+    whole, streamed = ([room(d, share) for d in devices] for share in (1, _STREAMED_WEIGHTS))
+    return Resources(devices, weights, whole, host_free=host_free, free_if_streamed=streamed)
+
+
+@contextmanager
+def loaded(
+    model: Model, devices: Sequence[torch.device], placement: Placement, static: bool
+) -> Iterator[list[WanTransformer]]:
+    """Our transformer over the host's layers, for each device. `static` is for compilation."""
+    parts = placement.assignments
+    copies = {
+        part.index: _on_device(model, part.device, devices[: part.index].count(part.device), static)
+        for part in parts
+    }
+    for device in dict.fromkeys(part.device for part in parts):
+        here = [part for part in parts if part.device == device]
+        with model_management.cuda_device_context(device):
+            model_management.load_models_gpu(
+                [copies[part.index] for part in here],
+                memory_required=sum(part.plan.device_bytes for part in here),
+            )
+    ours = {index: _transformer(copy) for index, copy in copies.items()}  # loading swaps weights
+    first = ours[parts[0].index]
+    try:
+        with model_management.cuda_device_context(first.device):
+            yield [ours.get(index, first) for index in range(len(devices))]
+    finally:
+        if any(part.plan.host_layers for part in parts):
+            release_pinned_memory()
+
+
+def _transformer(model: Model) -> WanTransformer:
+    def is_quantised(leaf: nn.Module) -> bool:
+        has_layout = getattr(leaf, "layout_type", None) is not None
+        return has_layout or type(leaf).__qualname__ == "fp8_ops.Linear"
+
+    where = (model.load_device, compute_dtype(model))
+    return transformer_over(
+        model.model.diffusion_model, architecture_of(model), *where, is_quantised
+    )
+
+
+def _on_device(model: Model, device: torch.device, repeat: int, static: bool) -> Model:
+    """`model`, with its LoRAs, for `device`.
+
+    Args:
+        repeat: how many earlier stages are on this CPU. The host's layers keep state while
+            they fetch weights, so threads can't share them.
+        static: give the weights fixed addresses, which compilation needs.
+    """
+    static = static and model.is_dynamic()
+    if device == model.load_device and not repeat and not static:
+        return model
+    copies, key = _copies.setdefault(model.model, {}), (device, repeat, static)
+    if key not in copies:
+        copies[key] = _retargeted(_reloaded(model, static), device)
+    pristine = copies[key]
+    patched = model.clone(static, model_override=pristine.get_clone_model_override())
+    # When a clone dies, the host goes on tracking its weights through its parent.
+    patched.parent, patched.hook_backup = pristine, pristine.hook_backup
+    return _retargeted(patched, device)
+
+
+def _reloaded(model: Model, static: bool) -> Model:
+    """A copy as the host's `deepclone_multigpu` makes, but with no link back to pin `model`."""
+    if model.cached_patcher_init is None:
+        raise ValueError(
+            "this MODEL's loader can't make a second copy, which several devices or compile need. "
+            "Use HiAR Load Model or the stock Load Diffusion Model."
+        )
+    factory, arguments, *index = model.cached_patcher_init
+    loaded = factory(*arguments, **({"disable_dynamic": True} if static else {}))
+    return loaded[index[0]] if index else loaded
+
+
+def _retargeted(model: Model, device: torch.device) -> Model:
+    model.load_device = device
+    if model.is_dynamic():
+        model.register_load_device(device)
+    return model

@@ -1,0 +1,136 @@
+"""A job's models, from the MODEL, VAE and CLIP that are connected to a node."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import torch
+
+from ..hiar_core.base.codec import TextEncoder
+from ..hiar_core.base.devices import Device, find_device
+from ..hiar_core.base.geometry import Size
+from ..hiar_core.checkpoints.hub import SOURCES
+from ..hiar_core.checkpoints.reading import read_tensors
+from ..hiar_core.interop.parts import LoadedModel, named_codec
+from ..hiar_core.interop.sampler_inputs import SamplerInputs
+from ..hiar_core.interop.values import encoder_of
+from ..hiar_core.job.job import Job
+from ..hiar_core.job.model_info import ModelInfo
+from ..hiar_core.job.observer import Observer
+from ..hiar_core.job.planner import plan
+from ..hiar_core.job.request import UNNAMED, RunOptions, VideoRequest
+from ..hiar_core.memory.workload import Workload
+from ..hiar_core.parts import load_text_encoder, memory_to_load
+from ..hiar_core.placement import Placement, Resources
+from ..hiar_core.runtime.world import World
+from ..hiar_core.wan.transformer import WanTransformer
+from . import host
+
+ATTACHMENT, ALL = "hiar", "all"
+_TAEHV = SOURCES["taehv"]
+TINY_ADVICE = (
+    f"put https://huggingface.co/{_TAEHV.repo}/resolve/main/{_TAEHV.file} in models/vae_approx"
+)
+
+
+def loaded_model(model: host.Model) -> LoadedModel:
+    architecture, attached = host.architecture_of(model), model.get_attachment(ATTACHMENT)
+    return attached or LoadedModel.by_another_loader(architecture, host.file_of(model))
+
+
+def tiny_decoder() -> Path | None:
+    for name in folder_paths.get_filename_list("vae_approx"):
+        if Path(name).stem == Path(_TAEHV.file).stem:
+            return Path(folder_paths.get_full_path_or_raise("vae_approx", name))
+    return None
+
+
+def vae_name(vae: Any) -> str:
+    return getattr(host.file_of(vae), "name", None) or getattr(vae, "hiar_name", UNNAMED)
+
+
+def codec_of(vae: Any, device: Device, tiny: Path | None = None) -> Any:
+    """Our streaming VAE on the weights of `vae`, or of the `tiny` file, for one execution."""
+    tensors, name = (read_tensors(tiny)[0], tiny.name) if tiny else (vae.get_sd(), vae_name(vae))
+    return named_codec(tensors, name, device, vae.vae_dtype)
+
+
+def load_codec(vae: Any, batch: int, size: Size, tiny: Path | None = None) -> Any:
+    """The same on the VAE's own device, once the host has made room there to decode."""
+    if vae.device.type != "cpu":
+        host.make_room(sum(memory_to_load(codec_of(vae, "meta", tiny), batch, size)), vae.device)
+    return codec_of(vae, vae.device, tiny)
+
+
+def named_devices(text: str, model: host.Model) -> list[torch.device]:
+    """The devices of a list such as "cuda:0, cuda:1". An empty list is the model's own."""
+    names = text.lower().replace(",", " ").replace("gpu:", "cuda:").split()
+    found = host.all_devices() if names == [ALL] else [find_device(name) for name in names]
+    if any(found.count(device) > 1 for device in found if device.type != "cpu"):
+        # Two threads would share the host's buffers for streaming weights in.
+        raise ValueError(f"devices names a GPU twice, which gains nothing: {text!r}")
+    return found or [host.device_of(model)]
+
+
+class HostLoader:
+    """The library's `Loader` over a node's inputs. A request names a tiny decoder by its path."""
+
+    def __init__(self, inputs: SamplerInputs, vae: Any = None, clip: Any = None) -> None:
+        self.inputs, self.model, self.vae, self.clip = inputs, inputs.model, vae, clip
+        self.tiny_decoder: str | Path | None = tiny_decoder()
+        self.devices, node = named_devices(inputs.devices, self.model), host.this_node()
+        added = node.loras() if host.has_patches(self.model) else []
+        find = partial(folder_paths.get_full_path, "loras")
+        self.loaded = loaded_model(self.model).with_loras(added, find)
+        host.check_loras(self.model)
+        self.request = inputs.request(node, self.loaded, host.compute_dtype(self.model))
+
+    def plan(self, observer: Observer) -> Job:
+        job = plan(self.request, self.inputs.options(streams=self.vae is not None), self)
+        for note in (*host.ignored_patches(self.model), *job.notes):
+            observer.on_note(note)
+        return job
+
+    def world(self, options: RunOptions) -> World:
+        return World(tuple(self.devices))
+
+    def model_info(self, request: VideoRequest) -> ModelInfo:
+        return replace(self.loaded.info, architecture=host.architecture_of(self.model))
+
+    def why_no_fp8(self, devices: Sequence[torch.device], dtype: torch.dtype) -> str | None:
+        return None if self.loaded.fp8 else "This device can't multiply in FP8"
+
+    def resources(self, request: VideoRequest, world: World, work: Workload) -> Resources:
+        return host.resources(self.model, self.devices)
+
+    def codec(self, name: str | Path, device: Device, dtype: torch.dtype) -> Any:
+        return codec_of(self.vae, device, name if isinstance(name, Path) else None)
+
+    def text_encoder(self, name: str | Path, device: torch.device) -> TextEncoder:
+        """The connected CLIP, or else the file that encoded the prompt."""
+        if self.clip is not None:
+            return encoder_of(self.clip)
+        if name == UNNAMED:
+            raise ValueError(
+                "these settings use guidance: connect a CLIP Text Encode to negative, or set "
+                "guidance to 1 in a HiAR Context Policy node"
+            )
+        if name != "demo":
+            name = folder_paths.get_full_path_or_raise("text_encoders", name)
+        return load_text_encoder(name, "cpu")
+
+    def transformers(
+        self,
+        request: VideoRequest,
+        options: RunOptions,
+        world: World,
+        work: Workload,
+        placement: Placement,
+    ) -> AbstractContextManager[list[WanTransformer]]:
+        if all(each.index != placement.decoder_index for each in placement.assignments):
+            host.make_room(sum(work.decoder), self.devices[placement.decoder_index])
+        return host.loaded(self.model, self.devices, placement, bool(options.compile))
