@@ -21,7 +21,7 @@ from ..hiar_core.job.model_info import Settings, choose_settings
 from ..hiar_core.video.images import as_frames, is_picture_of
 from . import host
 from .fields import PolicyType, clip_of, size_inputs
-from .parts import load_codec, loaded_model, vae_name
+from .parts import load_codec, vae_name
 
 OWN_SHAPE = "the video's own, scaled down to the model's number of pixels"
 
@@ -58,11 +58,8 @@ class HiAREncodeImage(io.ComfyNode):
     def execute(
         cls, vae: Any, image: Tensor, width: int, height: int, transparency: Tensor | None = None
     ) -> io.NodeOutput:
-        frames, size, loader = (
-            as_frames(image, transparency),
-            (width, height),
-            host.this_node().behind("image"),
-        )
+        frames, size = as_frames(image, transparency), (width, height)
+        loader = host.this_node().behind("image")
         name = loader.value("image") if loader.kind == "LoadImage" else None
         file = Path(folder_paths.get_annotated_filepath(name)) if name else None
         file = file if file and is_picture_of(frames[0], file) else None
@@ -130,7 +127,7 @@ class HiARContinueVideo(io.ComfyNode):
         keep_original: bool,
         policy: Settings | None = None,
     ) -> io.NodeOutput:
-        settings = policy or choose_settings(loaded_model(model).info, None, SamplerChanges())
+        settings = policy or choose_settings(host.loaded_model(model).info, None, SamplerChanges())
         clip, file = clip_of(video)
         size = clip.size((width, height), settings.card.size)
         encoded = encode_continuation(

@@ -112,11 +112,10 @@ class HiAREndless(io.ComfyNode):
             )
         inputs, chosen = SamplerInputs(**fields), chosen_tiny_decoder(decoder) or vae_name(vae)
         with _Steerable(inputs.live_view, clip is not None) as preview:
-            loader = HostLoader(inputs, vae, clip)
-            if decoder != AUTO:  # the choice holds in the fast mode too
-                loader.tiny_decoder = chosen
-            loader.request = replace(loader.request, vae=chosen, overlap=overlap, crf=crf)
-            job = loader.plan(preview)
+            loader = HostLoader(inputs, vae, clip, None if decoder == AUTO else chosen)
+            job = loader.plan(
+                replace(loader.request, vae=chosen, overlap=overlap, crf=crf), preview
+            )
             paths, saved = _output_files(filename_prefix, job.work.size, job.work.batch)
             preview.on_note(f"File: {Path('output', saved[0].subfolder, saved[0].filename)}")
             frames = job.write(paths, preview, tags=cls._tags(), with_record=host.STORES_METADATA)

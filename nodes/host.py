@@ -21,13 +21,16 @@ from comfy.weight_adapter import LoRAAdapter
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from nodes import EXTENSION_WEB_DIRS as EXTENSION_WEB_DIRS  # the host's nodes.py
 
+from ..hiar_core.base.codec import TextEncoder
 from ..hiar_core.base.devices import free_memory, release_pinned_memory
 from ..hiar_core.base.geometry import LATENT_FORMATS
 from ..hiar_core.checkpoints import Checkpoint
 from ..hiar_core.interop.graph import Node
+from ..hiar_core.interop.parts import LoadedModel
 from ..hiar_core.job.preview import linear_draft
 from ..hiar_core.placement import Placement, Resources
 from ..hiar_core.wan.fp8 import scaled_fp8
@@ -90,6 +93,33 @@ def file_of(part: Any) -> Path | None:
     """The file from which a stock loader read a MODEL or a VAE."""
     reload = getattr(getattr(part, "patcher", part), "cached_patcher_init", None)
     return Path(reload[1][0]) if reload and isinstance(reload[1][0], str) else None
+
+
+def encoder_of(clip: Any) -> TextEncoder:
+    def encode(prompts: Sequence[str]) -> Tensor:
+        encoded = (clip.encode_from_tokens_scheduled(clip.tokenize(words)) for words in prompts)
+        return pad_sequence([each[0][0][0].cpu() for each in encoded], batch_first=True)
+
+    return encode
+
+
+def vae_weights(vae: Any) -> dict[str, Tensor]:
+    return vae.get_sd()
+
+
+def vae_device_and_dtype(vae: Any) -> tuple[torch.device, torch.dtype]:
+    return vae.device, vae.vae_dtype
+
+
+def attach(model: Model, loaded: LoadedModel) -> Model:
+    model.set_attachments("hiar", loaded)
+    return model
+
+
+def loaded_model(model: Model) -> LoadedModel:
+    """What our loader attached to a MODEL or, after another loader, what its file shows."""
+    architecture, attached = architecture_of(model), model.get_attachment("hiar")
+    return attached or LoadedModel.by_another_loader(architecture, file_of(model))
 
 
 def clip_is_on_a_gpu(clip: Any) -> bool:

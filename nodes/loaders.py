@@ -15,7 +15,7 @@ from ..hiar_core.job.model_info import ModelInfo
 from . import host
 from .fields import ADVANCED
 from .live import shown
-from .parts import ATTACHMENT, TINY_ADVICE, tiny_decoder
+from .parts import TINY_ADVICE, tiny_decoder
 
 AUTO, NONE = "auto", "none"
 FP8 = "fp8 (lossy)"
@@ -94,10 +94,8 @@ class HiARModelLoader(io.ComfyNode):
             lines.append("FP8 layers (lossy)")
         if fast_mode and not tiny_decoder():
             lines.append(f"Fast mode decodes with the full VAE until you {TINY_ADVICE}.")
-        model = host.build_model(read, fp8)
         loaded = LoadedModel(ModelInfo.of(checkpoint), model_name, merged, fast_mode, fp8)
-        model.set_attachments(ATTACHMENT, loaded)
-        return io.NodeOutput(model, ui=shown(lines))
+        return io.NodeOutput(host.attach(host.build_model(read, fp8), loaded), ui=shown(lines))
 
 
 class HiARDemoLoader(io.ComfyNode):
@@ -117,5 +115,5 @@ class HiARDemoLoader(io.ComfyNode):
         read = partial(read_checkpoint, "demo")
         info, model = ModelInfo.of(read()), host.build_model(read, fp8=False)
         vae = DemoVAE(info.card.size)
-        model.set_attachments(ATTACHMENT, LoadedModel(info, "demo", draft=vae.codec.draft))
+        host.attach(model, LoadedModel(info, "demo", draft=vae.codec.draft))
         return io.NodeOutput(model, DemoClip(), vae)

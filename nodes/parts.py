@@ -15,9 +15,8 @@ from ..hiar_core.base.devices import Device, find_device
 from ..hiar_core.base.geometry import Size
 from ..hiar_core.checkpoints.hub import SOURCES
 from ..hiar_core.checkpoints.reading import read_tensors
-from ..hiar_core.interop.parts import LoadedModel, named_codec
+from ..hiar_core.interop.parts import named_codec
 from ..hiar_core.interop.sampler_inputs import SamplerInputs
-from ..hiar_core.interop.values import encoder_of
 from ..hiar_core.job.job import Job
 from ..hiar_core.job.model_info import ModelInfo
 from ..hiar_core.job.observer import Observer
@@ -30,16 +29,11 @@ from ..hiar_core.runtime.world import World
 from ..hiar_core.wan.transformer import WanTransformer
 from . import host
 
-ATTACHMENT, ALL = "hiar", "all"
+ALL = "all"
 _TAEHV = SOURCES["taehv"]
 TINY_ADVICE = (
     f"put https://huggingface.co/{_TAEHV.repo}/resolve/main/{_TAEHV.file} in models/vae_approx"
 )
-
-
-def loaded_model(model: host.Model) -> LoadedModel:
-    architecture, attached = host.architecture_of(model), model.get_attachment(ATTACHMENT)
-    return attached or LoadedModel.by_another_loader(architecture, host.file_of(model))
 
 
 def tiny_decoder() -> Path | None:
@@ -55,15 +49,17 @@ def vae_name(vae: Any) -> str:
 
 def codec_of(vae: Any, device: Device, tiny: Path | None = None) -> Any:
     """Our streaming VAE on the weights of `vae`, or of the `tiny` file, for one execution."""
-    tensors, name = (read_tensors(tiny)[0], tiny.name) if tiny else (vae.get_sd(), vae_name(vae))
-    return named_codec(tensors, name, device, vae.vae_dtype)
+    tensors = read_tensors(tiny)[0] if tiny else host.vae_weights(vae)
+    name = tiny.name if tiny else vae_name(vae)
+    return named_codec(tensors, name, device, host.vae_device_and_dtype(vae)[1])
 
 
 def load_codec(vae: Any, batch: int, size: Size, tiny: Path | None = None) -> Any:
     """The same on the VAE's own device, once the host has made room there to decode."""
-    if vae.device.type != "cpu":
-        host.make_room(sum(memory_to_load(codec_of(vae, "meta", tiny), batch, size)), vae.device)
-    return codec_of(vae, vae.device, tiny)
+    device, _ = host.vae_device_and_dtype(vae)
+    if device.type != "cpu":
+        host.make_room(sum(memory_to_load(codec_of(vae, "meta", tiny), batch, size)), device)
+    return codec_of(vae, device, tiny)
 
 
 def named_devices(text: str, model: host.Model) -> list[torch.device]:
@@ -77,20 +73,30 @@ def named_devices(text: str, model: host.Model) -> list[torch.device]:
 
 
 class HostLoader:
-    """The library's `Loader` over a node's inputs. A request names a tiny decoder by its path."""
+    """The library's `Loader` over a node's inputs. A request names a tiny decoder by its path.
 
-    def __init__(self, inputs: SamplerInputs, vae: Any = None, clip: Any = None) -> None:
+    A `decoder` that the user chose is the fast mode's too.
+    """
+
+    def __init__(
+        self,
+        inputs: SamplerInputs,
+        vae: Any = None,
+        clip: Any = None,
+        decoder: str | Path | None = None,
+    ) -> None:
         self.inputs, self.model, self.vae, self.clip = inputs, inputs.model, vae, clip
-        self.tiny_decoder: str | Path | None = tiny_decoder()
+        self.tiny_decoder: str | Path | None = tiny_decoder() if decoder is None else decoder
         self.devices, node = named_devices(inputs.devices, self.model), host.this_node()
         added = node.loras() if host.has_patches(self.model) else []
         find = partial(folder_paths.get_full_path, "loras")
-        self.loaded = loaded_model(self.model).with_loras(added, find)
+        loaded = host.loaded_model(self.model).with_loras(added, find)
+        self.loaded = replace(loaded, fp8=loaded.fp8 or node.rounds_to_fp8())
         host.check_loras(self.model)
         self.request = inputs.request(node, self.loaded, host.compute_dtype(self.model))
 
-    def plan(self, observer: Observer) -> Job:
-        job = plan(self.request, self.inputs.options(streams=self.vae is not None), self)
+    def plan(self, request: VideoRequest, observer: Observer) -> Job:
+        job = plan(request, self.inputs.options(streams=self.vae is not None), self)
         for note in (*host.ignored_patches(self.model), *job.notes):
             observer.on_note(note)
         return job
@@ -113,7 +119,7 @@ class HostLoader:
     def text_encoder(self, name: str | Path, device: torch.device) -> TextEncoder:
         """The connected CLIP, or else the file that encoded the prompt."""
         if self.clip is not None:
-            return encoder_of(self.clip)
+            return host.encoder_of(self.clip)
         if name == UNNAMED:
             raise ValueError(
                 "these settings use guidance: connect a CLIP Text Encode to negative, or set "

@@ -10,7 +10,6 @@ from ..hiar_core.job.model_info import choose_settings
 from . import host
 from .fields import ADVANCED, PolicyType
 from .live import shown
-from .parts import loaded_model
 
 OWN = "checkpoint's own"
 MAX_FRAMES = 4096
@@ -94,7 +93,7 @@ class HiARPolicy(io.ComfyNode):
             **{name: value for name, value in fields.items() if value not in (OWN, -1)},
         )
         policy = choose_settings(
-            loaded_model(model).info, None if preset == OWN else preset, changes
+            host.loaded_model(model).info, None if preset == OWN else preset, changes
         )
         config = policy.config
         levels = [[t, config.context_level(step)] for step, t in enumerate(config.timesteps)]

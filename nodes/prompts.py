@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from ..hiar_core.base.geometry import MAX_SECONDS
 from ..hiar_core.base.prompt_files import parse_timeline
-from ..hiar_core.interop.values import Conditioning, conditioning_of, embedding_of, with_events
+from ..hiar_core.interop.values import Conditioning, conditioning_of, encoded_event, with_events
 from ..hiar_core.job.request import Event, Mode, VideoRequest
 from . import host
 
@@ -66,8 +66,8 @@ class HiARPromptEvent(io.ComfyNode):
         mode: str,
         refresh: bool,
     ) -> io.NodeOutput:
-        text = embedding_of(event, host.this_node().words("event"))
-        added = Event(seconds, text, "concat" if mode == APPEND else "replace", refresh)
+        words = host.this_node().words("event")
+        added = encoded_event(event, words, seconds, mode == REPLACE, refresh)
         return io.NodeOutput(with_events(conditioning, [added]))
 
 
@@ -104,4 +104,5 @@ class HiARTextTimeline(io.ComfyNode):
         cls, clip: Any, prompt: str, timeline: str, mode: Mode, refresh: bool
     ) -> io.NodeOutput:
         events = [Event(*line, mode, refresh) for line in parse_timeline(timeline.lstrip("\ufeff"))]
-        return io.NodeOutput(conditioning_of(VideoRequest(prompt.strip(), events=events), clip))
+        request = VideoRequest(prompt.strip(), events=events)
+        return io.NodeOutput(conditioning_of(request, host.encoder_of(clip)))

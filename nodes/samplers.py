@@ -125,7 +125,7 @@ def _schema(node_id: str, name: str, description: str, own: io.Input) -> io.Sche
 def _sample(inputs: SamplerInputs) -> io.NodeOutput:
     loader = HostLoader(inputs)
     with NodePreview(inputs.live_view, loader.loaded.draft or host.wan_draft) as preview:
-        video = loader.plan(preview).latents(preview)
+        video = loader.plan(loader.request, preview).latents(preview)
     return io.NodeOutput(to_latent(video), ui=shown(preview.notes))
 
 

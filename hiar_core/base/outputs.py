@@ -1,5 +1,6 @@
 """Files to be written: checks that need no torch, and writing one whole or not at all."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,16 @@ DEFAULT_CRF = 17
 MAX_CRF = 51
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """`path` with ~ as the home folder. `Path.expanduser` would fail on a file named ~a.png."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def check_video_name(path: Path) -> None:
+    if path.suffix.lower() != ".mp4":
+        raise ValueError(f"videos are written as MP4: name the output {path.with_suffix('.mp4')}")
+
+
 def check_output(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
     """Refuse a path that may not be written. An input is never replaced, even with `overwrite`."""
     if path.is_dir():
@@ -16,7 +27,9 @@ def check_output(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> No
     if path.exists() and any(map(path.samefile, inputs)):
         raise ValueError(f"{path} is also an input: choose another name for the output")
     if path.exists() and not overwrite:
-        raise ValueError(f"{path} exists: choose another name, or add --overwrite")
+        raise ValueError(
+            f"{path} exists: choose another name, or add --overwrite (in Python, overwrite=True)"
+        )
 
 
 @contextmanager

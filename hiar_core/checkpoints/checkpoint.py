@@ -125,13 +125,15 @@ def read_checkpoint(
     The card comes from `preset`, or else from the last LoRA that has one, the file's metadata,
     or its being a released file. A LoRA that records its base may be given as the model.
     """
-    check_preset_early(name_or_path, preset)
+    check_preset_early(name_or_path, preset, loras)
     return _read(locate(name_or_path)).choosing(preset, loras)
 
 
-def check_preset_early(name_or_path: str | Path, preset: str | None) -> None:
-    """Refuse a mistyped preset before a download. A local file may bring a name of its own."""
-    if preset is not None and name_or_path in SOURCES:
+def check_preset_early(
+    name_or_path: str | Path, preset: str | None, loras: Sequence[object]
+) -> None:
+    """Refuse a mistyped preset before a download. A local file or a LoRA may bring its own."""
+    if preset is not None and name_or_path in SOURCES and not loras:
         preset_card(preset)
 
 

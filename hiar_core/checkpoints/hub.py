@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..base.devices import readable_size
+from ..base.outputs import expanded
 from .reading import INDEX_SUFFIX, shard_names
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def locate(name_or_path: str | Path) -> Path:
 
     A name wins over a folder that happens to share it: "./wan" is the folder.
     """
-    name, path = str(name_or_path), Path(name_or_path).expanduser()
+    name, path = str(name_or_path), expanded(name_or_path)
     if name in BUNDLED:
         return BUNDLED[name]
     if name in SOURCES:

@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from ..base.outputs import check_output
+from ..base.outputs import check_output, check_video_name
 from ..job.request import ListEntry, VideoRequest, words_of
 
 SLUG_BYTES = 60
@@ -26,8 +26,7 @@ def single_entry(request: VideoRequest, output: Path | None, overwrite: bool) ->
         folder, name = _writable(output or Path()), slug(prompt or str(request.events[0].text))
         paths = (folder / f"{name}-{count:03}.mp4" for count in itertools.count(1))
         return ListEntry(prompt, request.seed, next(path for path in paths if not path.exists()))
-    if output.suffix.lower() != ".mp4":
-        raise ValueError(f"videos are written as MP4: name the output {output.with_suffix('.mp4')}")
+    check_video_name(output)
     _writable(output.parent)
     check_output(output, overwrite, request.input_files)
     return ListEntry(prompt, request.seed, output)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from tyro.conf import DisallowNone, OmitArgPrefixes, Positional, UseAppendAction, arg
 
 from ..base.geometry import parse_size
-from ..base.outputs import DEFAULT_CRF
+from ..base.outputs import DEFAULT_CRF, expanded
 from ..base.prompt_files import parse_timeline, read_prompts, read_text
 from ..config import Order, SamplerChanges
 from ..job.request import Event, Mode, Precision, RunOptions, VideoRequest
@@ -195,7 +195,7 @@ def main(options: Annotated[Options, OmitArgPrefixes, DisallowNone, arg(name="")
     """Make a video from a prompt."""
     # All that needs no model is checked before torch loads, so that a mistake is answered at once.
     prompts = read_prompts(options.prompts) if options.prompts else [options.prompt.strip()]
-    request, output = options.request(prompts[0]), options.output and options.output.expanduser()
+    request, output = options.request(prompts[0]), options.output and expanded(options.output)
     request.check_can_start()
     if options.prompts:
         entries = list_entries(request, prompts, output, options.vbench)

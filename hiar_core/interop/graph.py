@@ -10,11 +10,8 @@ class Node:
 
     def __init__(self, graph: dict[str, Any], id: str | None) -> None:
         found = graph.get(id or "", {})
-        self._graph, self.kind, self._inputs = (
-            graph,
-            found.get("class_type"),
-            found.get("inputs", {}),
-        )
+        self.kind = found.get("class_type")
+        self._graph, self._inputs = graph, found.get("inputs", {})
 
     def behind(self, name: str) -> "Node":
         """The node that feeds an input."""
@@ -57,3 +54,10 @@ class Node:
             )
         earlier, lora = source.loras(), (source.value("lora_name"), source.value("strength_model"))
         return None if earlier is None or None in lora else [*earlier, lora]
+
+    def rounds_to_fp8(self) -> bool:
+        """Whether the stock loader of the MODEL input was told to round its weights to FP8."""
+        source = self.behind("model")
+        if source.kind == "UNETLoader":
+            return source.value("weight_dtype") != "default"
+        return source.kind is not None and source.rounds_to_fp8()

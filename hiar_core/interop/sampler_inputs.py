@@ -42,11 +42,8 @@ class SamplerInputs:
 
     def request(self, node: Node, loaded: LoadedModel, dtype: torch.dtype) -> VideoRequest:
         """The request of the graph's `node`, whose model computes in `dtype`."""
-        prefix, policy, negative = (
-            starting_latent(self.prefix, "prefix"),
-            self.policy,
-            self.negative,
-        )
+        prefix = starting_latent(self.prefix, "prefix")
+        policy, negative = self.policy, self.negative
         return VideoRequest(
             embedding_of(self.positive, node.words("positive")),
             events=events_of(self.positive),

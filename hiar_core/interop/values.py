@@ -1,16 +1,15 @@
-"""ComfyUI's LATENT, CONDITIONING and CLIP values as the library's, and back."""
+"""ComfyUI's LATENT and CONDITIONING values as the library's, and back."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from ..base.codec import TextEncoder
 from ..job.latent_video import LatentVideo
-from ..job.prompts import encode_prompts, tokens_of
-from ..job.request import Embedding, Event, VideoRequest
+from ..job.prompts import encode_prompts, first_tokens, tokens_of
+from ..job.request import Embedding, Event, VideoRequest, words_of
 from ..wan.text import MAX_TOKENS
 
 Latent = dict[str, Any]
@@ -61,18 +60,21 @@ def with_events(conditioning: Conditioning, events: Sequence[Event]) -> Conditio
     return [[tokens, extras | {_EVENTS: (*events_of(conditioning), *events)}]]
 
 
-def encoder_of(clip: Any) -> TextEncoder:
-    def encode(prompts: Sequence[str]) -> Tensor:
-        encoded = (clip.encode_from_tokens_scheduled(clip.tokenize(words)) for words in prompts)
-        return pad_sequence([_only(each)[0][0].cpu() for each in encoded], batch_first=True)
-
-    return encode
-
-
-def conditioning_of(request: VideoRequest, clip: Any) -> Conditioning:
+def conditioning_of(request: VideoRequest, encoder: TextEncoder) -> Conditioning:
     """A request's prompt and events, padded as the stock samplers expect of umT5."""
     request.check_can_start()
-    (encoded,) = encode_prompts([request], lambda: encoder_of(clip), MAX_TOKENS)
-    tokens = tokens_of(encoded.prompt)
+    if words := words_of(request.prompt):  # a later node may join an event to it
+        request = replace(request, prompt=Embedding(encoder([words]), words))
+    (encoded,) = encode_prompts([request], lambda: encoder, MAX_TOKENS)
+    tokens = tokens_of(encoded.prompt) if words else first_tokens(encoded, MAX_TOKENS)
     padded = functional.pad(tokens, (0, 0, 0, max(0, MAX_TOKENS - tokens.shape[1])))
     return with_events([[padded, {}]], encoded.events)
+
+
+def encoded_event(
+    event: Conditioning, words: str | None, seconds: float, replaces: bool, refresh: bool
+) -> Event:
+    """An event of a CONDITIONING. Since that is encoded already, it can only be joined on."""
+    if events_of(event):
+        raise ValueError("event has events of its own: connect it to conditioning instead")
+    return Event(seconds, embedding_of(event, words), "replace" if replaces else "concat", refresh)

@@ -28,10 +28,13 @@ class FileLoader:
     Args:
         world: the ranks under torchrun. By default a job runs on the devices of its options.
         tiny_decoder: the decoder of the fast mode, by name or path.
+        keep: whether the parts stay loaded after a run.
     """
 
-    def __init__(self, world: World | None = None, tiny_decoder: str | Path = "taehv") -> None:
-        self._world = world
+    def __init__(
+        self, world: World | None = None, tiny_decoder: str | Path = "taehv", keep: bool = True
+    ) -> None:
+        self._world, self._keep = world, keep
         self.tiny_decoder: str | Path | None = tiny_decoder
         self._checkpoint: dict[object, Checkpoint] = {}  # these three hold one entry at most
         self._codec: dict[object, Decoder] = {}
@@ -74,6 +77,10 @@ class FileLoader:
         placement: Placement,
     ) -> Iterator[list[WanTransformer]]:
         loaded = self._loaded(request)
+        # A VAE that only encoded the inputs must go, since the plan left it no room.
+        decoder = (request.vae, world.own_device(placement.decoder_index), work.dtype)
+        if not (options.decode and decoder in self._codec):
+            self._codec.clear()
         for assignment in placement.assignments:
             device = world.own_device(assignment.index)
             if device and device not in loaded:
@@ -81,11 +88,15 @@ class FileLoader:
                 if request.fp8:
                     quantise(model)
                 loaded[device] = model
-        yield [loaded.get(device) or _without_weights(work, device) for device in world.devices]
+        try:
+            yield [loaded.get(device) or _without_weights(work, device) for device in world.devices]
+        finally:
+            if not self._keep:
+                self._models, self._codec, self._encoders = {}, {}, {}
 
     def _read(self, request: VideoRequest) -> Checkpoint:
         if (key := (request.model, request.loras)) not in self._checkpoint:
-            check_preset_early(request.model, request.preset)
+            check_preset_early(request.model, request.preset, request.loras)
             self._checkpoint = {key: read_checkpoint(request.model, None, request.loras)}
         return self._checkpoint[key]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..base.outputs import check_output
+from ..base.outputs import check_output, check_video_name, expanded
 from ..config import SamplerConfig
 from ..flow import seeded_noise
 from ..memory.workload import Workload
@@ -31,7 +31,7 @@ from .latent_video import (
 )
 from .loader import Loader
 from .observer import Observer, RunControl
-from .prompts import encode_prompts, event_tokens, tokens_of
+from .prompts import encode_prompts, event_tokens, first_tokens, tokens_of
 from .record import Record, for_item, make_record
 from .request import Event, RunOptions, VideoRequest
 from .writing import after_original, write_videos
@@ -45,7 +45,6 @@ class _Loaded:
     timeline: Timeline
     options: StreamOptions
     control: RunControl
-    original: VideoClip | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +64,7 @@ class Job:
     start: int
     """The decoded video frame from which the length and the events' times count."""
     files: tuple[Path, ...]
-    """The weights and the inputs, which `fingerprint` covers and no output may replace."""
+    """The weights and the inputs, which `fingerprint` covers."""
     fingerprint: str
     share: Sequence[int]
     """Which of the videos that were planned for fall to this process's pipeline."""
@@ -83,8 +82,15 @@ class Job:
             blocks = stream(run.models, run.timeline, shape=self.work.shape, **run.options)
             with closing(blocks):
                 observer.on_start(self.work, self.placement, run.control)
-                latents = torch.cat(list(blocks), 2)
-        return LatentVideo(latents, self.frame_range, run.original, record=self.record())
+                made = []
+                for block in blocks:
+                    made.append(block)
+                    if run.control.finished:
+                        break
+        latents, whole = torch.cat(made, 2), self.frame_range
+        end = min(whole.end or 0, self.work.latent_format.video_frames(latents.shape[2]))
+        frames = replace(whole, end=max(end, whole.skip))
+        return LatentVideo(latents, frames, self._original, record=self.record())
 
     def frames(self, observer: Observer | None = None) -> Frames:
         """The video in pieces as it is made, each uint8 RGB [B, frames, H, W, 3].
@@ -112,11 +118,12 @@ class Job:
             path: the file, or for a batch a file for each video.
             tags: further container metadata.
         """
-        paths = [Path(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+        paths = list(map(expanded, [path] if isinstance(path, str | os.PathLike) else path))
         if len(set(paths)) != len(paths) or len(paths) != self.work.batch:
             raise ValueError(f"give a different path for each of the {self.work.batch} videos")
         for each in paths if self.decode_device else ():
-            check_output(each, overwrite, self.files)
+            check_video_name(each)
+            check_output(each, overwrite, self._files_in_use)
         observer = observer or Observer()
         with self._loaded(observer) as run:
             pieces = self._frames(run, observer)
@@ -142,8 +149,8 @@ class Job:
     @property
     def frame_count(self) -> int | None:
         """The frames of the finished video, with those of a continued file. None is endless."""
-        new, kept = self.frame_range.count, self.request.keep_original
-        return None if new is None else new + (self.frame_range.continues if kept else 0)
+        new, kept = self.frame_range.count, self.frame_range.continues if self._original else 0
+        return None if new is None else new + kept
 
     @property
     def unused_events(self) -> list[Event]:
@@ -162,11 +169,10 @@ class Job:
             encoded = encode_images(codec, read_image(file)[None], work.size)
             request = replace(request, image=encoded.named(file, vae))
         if isinstance(file := request.continue_from, Path):
-            assert isinstance(request.sampler, SamplerConfig)
             keep, count = request.keep_original, self.frame_range.continues
-            encoded = encode_continuation(
-                codec, VideoClip(file), work.size, request.sampler, keep, count
-            )
+            config = request.sampler
+            assert isinstance(config, SamplerConfig)
+            encoded = encode_continuation(codec, VideoClip(file), work.size, config, keep, count)
             request = replace(request, continue_from=encoded.named(file, vae))
         if isinstance(file := request.source, Path):
             # Whole blocks are read, so that a shorter video is the start of a longer one.
@@ -183,6 +189,23 @@ class Job:
         assert name is not None
         encoder = partial(self.loader.text_encoder, name, device or self.world.device)
         return encode_prompts(requests, encoder, self.work.architecture.text_len)
+
+    @property
+    def _original(self) -> VideoClip | None:
+        """The continued file, if its frames go in front."""
+        request = self.request
+        if not request.keep_original:
+            return None
+        if isinstance(request.continue_from, Path):
+            return VideoClip(request.continue_from)
+        first = request.image or request.continue_from or request.source
+        return first.original if isinstance(first, LatentVideo) else None
+
+    @property
+    def _files_in_use(self) -> list[Path]:
+        """The files that no output may replace, with one that is continued through latents."""
+        original = self._original and self._original.source
+        return [*self.files, *([Path(original)] if isinstance(original, str | Path) else [])]
 
     @property
     def _fps(self) -> int:
@@ -207,9 +230,9 @@ class Job:
                 )
             return tokens[:, :limit].expand(self.work.batch, -1, -1)
 
-        timeline = Timeline(fitted(tokens_of(request.prompt)), self.start / self._fps)
+        timeline = Timeline(fitted(first_tokens(request, limit)), self.start / self._fps)
         for index, event in enumerate(request.events):
-            if index not in unused:
+            if event.seconds and index not in unused:
                 text = fitted(event_tokens(request.prompt, event, limit))
                 timeline.at(event.seconds, text, refresh=event.refresh)
 
@@ -223,7 +246,6 @@ class Job:
 
         given = {key: x for key, x in request.inputs.items() if isinstance(x, LatentVideo)}
         prefix, source = given.get("image") or given.get("continue"), given.get("source")
-        first = prefix or source
         options: StreamOptions = {
             "config": self.work.config,
             "noise": seeded_noise(request.seed, self.frame_range.continues),
@@ -237,10 +259,9 @@ class Job:
             "ranks": self.world.pipeline if len(self.world.pipeline) > 1 else None,
             "on_step": observer.on_step,
         }
-        original = first.original if first and request.keep_original else None
         where = (self.world, self.work, self.placement)
         with self.loader.transformers(request, self.options, *where) as models:
-            yield _Loaded(models, timeline, options, RunControl(change), original)
+            yield _Loaded(models, timeline, options, RunControl(change))
 
     def _frames(self, run: _Loaded, observer: Observer) -> Frames:
         """Every check is made by this call, before a file is opened for its frames."""
@@ -273,4 +294,4 @@ class Job:
                     for reply in run.control.answer_submitted():
                         observer.on_reply(reply)
 
-        return after_original(observed(), run.original, work.size, self._fps, work.batch)
+        return after_original(observed(), self._original, work.size, self._fps, work.batch)

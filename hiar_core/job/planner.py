@@ -57,14 +57,18 @@ def plan(
     A mistake raises ValueError or OSError, and a video that cannot fit raises MemoryError.
 
     Args:
-        loader: supplies the models. By default it is a new `FileLoader`.
+        loader: supplies the models. By default they are read from files, and freed after a run.
         videos: how many the plan is for, if the job will be repeated with other prompts.
     """
-    options, loader, notes = options or RunOptions(), loader or FileLoader(), _Notes()
+    if not (isinstance(request, VideoRequest) and isinstance(options, RunOptions | None)):
+        raise ValueError("call plan(VideoRequest(...), RunOptions(...), loader=...)")
+    options, loader, notes = options or RunOptions(), loader or FileLoader(keep=False), _Notes()
     _check_inputs(request)
     world = loader.world(options)
     if world.size > 1 and (options.interactive or request.overlap):
-        raise ValueError("interactive runs and overlap need one process: give it several devices")
+        raise ValueError(
+            "interactive runs and overlap do not work under torchrun: list the devices instead"
+        )
     model = loader.model_info(request)
     latent_format = model.architecture.latent_format
     request, config, card = _settle_sampler(request, model, notes)
@@ -77,6 +81,7 @@ def plan(
         seconds=None if frames.end is None else (frames.end - start) / latent_format.fps,
         batch=_settle_batch(request),
         keep_original=_keeps_original(request),
+        continue_from=_settle_continuation(request.continue_from, config),
     )
     length = None if frames.end is None else latent_format.latent_frames(frames.end)
     work = Workload(
@@ -130,16 +135,15 @@ def _check_inputs(request: VideoRequest) -> None:
 def _settle_sampler(
     request: VideoRequest, model: ModelInfo, notes: _Notes
 ) -> tuple[VideoRequest, SamplerConfig, Card]:
-    """The request with its preset, the steps that are really taken and its negative prompt."""
+    """The request with its settings and its negative prompt, and the steps that it really takes."""
     settings = choose_settings(model, request.preset, request.sampler)
     notes.add(settings.summary)
     for warning in settings.warnings:
         notes.warn(warning)
-    config, card, negative = settings.config, settings.card, request.negative
+    config, card, negative, denoise = settings.config, settings.card, request.negative, None
     if request.source:
-        config = config.with_denoise(
-            DEFAULT_DENOISE if request.denoise is None else request.denoise
-        )
+        denoise = DEFAULT_DENOISE if request.denoise is None else request.denoise
+        config = config.with_denoise(denoise)
         if config.timesteps[0] == 1000:
             notes.append(SOURCE_IS_LOST)  # the sampler logs it
     if config.guidance == 1:
@@ -148,8 +152,9 @@ def _settle_sampler(
         negative = None
     elif negative is None:
         negative = card.negative_prompt
-    denoise = 1 if request.source else None
-    request = replace(request, preset=card.name, sampler=config, denoise=denoise, negative=negative)
+    request = replace(
+        request, preset=card.name, sampler=settings.config, denoise=denoise, negative=negative
+    )
     return request, config, card
 
 
@@ -183,7 +188,8 @@ def _settle_length(
     """
     fps, before, source = latent_format.fps, request.continue_from, request.source
     if isinstance(before, LatentVideo):
-        frames, start = before.frames, before.frames.end or 0
+        start = before.frames.end or 0
+        frames = before.frames if request.keep_original else replace(before.frames, skip=start)
     elif before:
         frames = FrameRange.ending_of(count_frames(before, fps), config, latent_format)
         start = frames.skip
@@ -217,11 +223,21 @@ def _settle_batch(request: VideoRequest) -> int:
     return max(sizes, default=1)
 
 
+def _settle_continuation(
+    before: str | Path | LatentVideo | None, config: SamplerConfig
+) -> str | Path | LatentVideo | None:
+    """Latents to continue, without their file's name unless that file would give the same ones."""
+    if not isinstance(before, LatentVideo):
+        return before
+    ending = FrameRange.ending_of(before.frames.continues, config, before.latent_format)
+    return before if before.frames == ending else replace(before, file=None)
+
+
 def _keeps_original(request: VideoRequest) -> bool:
-    """The settled `keep_original`: False only if a continued file's frames are left out."""
+    """The settled `keep_original`: False only if a continued video's frames are left out."""
     before = request.continue_from
     if isinstance(before, LatentVideo):
-        return not before.frames.skip or (request.keep_original and before.original is not None)
+        return request.keep_original and bool(before.frames.count or before.original)
     return request.keep_original or not before
 
 

@@ -16,55 +16,60 @@ LazyEncoder = Callable[[], TextEncoder]
 def encode_prompts(
     requests: Sequence[VideoRequest], encoder: LazyEncoder, limit: int
 ) -> list[VideoRequest]:
-    """The requests with an `Embedding` for every text, from one call of the encoder if possible.
+    """The requests with an `Embedding` for each text in use, from one call of the encoder.
 
-    If an appended event and its standing prompt fill the model's `limit` of tokens, the event is
-    encoded alone and the standing prompt gives way, so that the event always takes effect.
+    If an appended event and its standing prompt fill the model's `limit` of tokens, a second call
+    encodes the event alone and the standing prompt gives way, so the event always takes effect.
     """
     wanted: list[str | Embedding | None] = []
     for request in requests:
-        wanted += [None if _opens_with_event(request) else request.prompt, request.negative]
+        wanted += [request.prompt if _needs_prompt_alone(request) else None, request.negative]
         wanted += [_wording(request.prompt, event) for event in request.events]
     tokens = _encode(encoder, wanted)
 
     def overflows(prompt: str | Embedding, event: Event) -> bool:
+        joined = _wording(prompt, event)
+        return isinstance(joined, str) and joined != event.text and tokens[joined].shape[1] >= limit
+
+    pairs = [
+        (each.prompt, e.text) for each in requests for e in each.events if overflows(each.prompt, e)
+    ]
+    tokens |= _encode(encoder, (text for pair in pairs for text in pair if text not in tokens))
+
+    def embedded(text: str | Embedding) -> str | Embedding:
+        return Embedding(tokens[text], text) if isinstance(text, str) and text in tokens else text
+
+    def encoded_event(prompt: str | Embedding, event: Event) -> Event:
         wording = _wording(prompt, event)
-        return (
-            isinstance(wording, str) and wording != event.text and tokens[wording].shape[1] >= limit
-        )
-
-    late = [e.text for each in requests for e in each.events if overflows(each.prompt, e)]
-    tokens |= _encode(encoder, late)
-
-    def embedded(text: str | Embedding) -> Embedding:
-        return Embedding(tokens[text], text) if isinstance(text, str) else text
-
-    def encoded_event(request: VideoRequest, event: Event) -> Event:
-        wording = _wording(request.prompt, event)
         if not (isinstance(wording, str) and isinstance(event.text, str)):
             return event
         whole, mode = tokens[wording], event.mode
-        if overflows(request.prompt, event):
-            whole = concatenated(embedded(request.prompt).tokens, tokens[event.text], limit)
-        elif mode == "append" and words_of(request.prompt) is None:
+        if overflows(prompt, event):
+            whole = concatenated(tokens_of(embedded(prompt)), tokens[event.text], limit)
+        elif mode == "append" and words_of(prompt) is None:
             mode = "concat"
         return replace(event, text=Embedding(whole, event.text), mode=mode)
 
-    def encoded(request: VideoRequest) -> VideoRequest:
-        events = [encoded_event(request, event) for event in request.events]
-        if _opens_with_event(request):
-            prompt = Embedding(tokens_of(events[0].text), "")
-        else:
-            prompt = embedded(request.prompt)
-        negative = None if request.negative is None else embedded(request.negative)
-        return replace(request, prompt=prompt, events=events, negative=negative)
+    return [
+        replace(
+            request,
+            prompt=embedded(request.prompt),
+            events=[encoded_event(request.prompt, event) for event in request.events],
+            negative=None if request.negative is None else embedded(request.negative),
+        )
+        for request in requests
+    ]
 
-    return list(map(encoded, requests))
+
+def _needs_prompt_alone(request: VideoRequest) -> bool:
+    """Whether the standing prompt's own tokens are read. An event at 0 may take their place."""
+    joins = any(event.mode == "concat" for event in request.events)
+    return not request.opening or (joins and not _is_blank(request.prompt))
 
 
-def _opens_with_event(request: VideoRequest) -> bool:
-    """Whether the prompt is blank, so that the first event stands in for it."""
-    return bool(request.events) and isinstance(request.prompt, str) and not request.prompt.strip()
+def _is_blank(prompt: str | Embedding) -> bool:
+    words = words_of(prompt)
+    return words is not None and not words.strip()
 
 
 def _wording(prompt: str | Embedding, event: Event) -> str | Embedding:
@@ -93,9 +98,15 @@ def tokens_of(text: str | Embedding) -> Tensor:
     return _without_padding(text.tokens)
 
 
+def first_tokens(request: VideoRequest, limit: int) -> Tensor:
+    """The whole prompt that an encoded request starts with."""
+    opening = request.opening
+    return event_tokens(request.prompt, opening, limit) if opening else tokens_of(request.prompt)
+
+
 def event_tokens(prompt: str | Embedding, event: Event, limit: int) -> Tensor:
     """The whole prompt from an encoded event on."""
-    if event.mode == "concat" and words_of(prompt) != "":
+    if event.mode == "concat" and not _is_blank(prompt):
         return concatenated(tokens_of(prompt), tokens_of(event.text), limit)
     return tokens_of(event.text)
 

@@ -11,6 +11,7 @@ from hashlib import blake2b
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from ..base.outputs import expanded
 from ..base.stored import as_stored, from_stored, parsing
 from ..config import SamplerConfig
 from ..video.reader import Source
@@ -20,13 +21,25 @@ from .request import UNNAMED, Event, VideoRequest, words_of
 Record = dict[str, Any]
 
 PIECES, PIECE_BYTES = 256, 2**16
-_PLAIN = ("seed", "preset", "overlap", "keep_original", "dtype", "attention", "fp8", "crf")
+_PLAIN = (
+    "seed",
+    "preset",
+    "overlap",
+    "denoise",
+    "keep_original",
+    "dtype",
+    "attention",
+    "fp8",
+    "crf",
+)
 _PARTS = ("model", "vae", "input_vae", "text_encoder")
 _INPUTS = {"image": "image", "continue": "continue_from", "source": "source"}
 
 
 def make_record(request: VideoRequest, fps: int, fingerprint: str) -> Record:
     """The record of the first video of a settled request."""
+    sampler = request.sampler
+    assert isinstance(sampler, SamplerConfig)
     files = {key: x if isinstance(x, Path) else x.file for key, x in request.inputs.items()}
     record = {
         "prompt": words_of(request.prompt),
@@ -40,7 +53,8 @@ def make_record(request: VideoRequest, fps: int, fingerprint: str) -> Record:
         **{key: _name(getattr(request, key)) for key in _PARTS},
         "loras": [[_name(name), strength] for name, strength in request.loras],
         **{key: _name(file or UNNAMED) for key, file in files.items()},
-        "sampler": as_stored(request.sampler),
+        "sampler": as_stored(sampler.with_denoise(request.denoise or 1)),
+        "full_sampler": as_stored(sampler) if request.source else None,
         **{key: getattr(request, key) for key in _PLAIN},
         "fingerprint": fingerprint,
     }
@@ -87,14 +101,14 @@ def read_request(path: Source) -> VideoRequest:
         if not (missing := ", ".join(record["unrecorded"])):
             return _request(record, subject)
     raise ValueError(
-        f"{subject} lacks its {missing}, which came from ComfyUI nodes that it cannot name. "
-        "Open the video in ComfyUI to get its workflow"
+        f"{subject} lacks its {missing}, for which it had no words or file. If ComfyUI made "
+        "the video, open it there to get its workflow"
     )
 
 
 def _request(record: Record, subject: str) -> VideoRequest:
     def name(value: str | None) -> Any:
-        if value is not None and (_name(value) != value or value.startswith("~")):
+        if value is not None and (_name(value) != value or expanded(value) != Path(value)):
             raise ValueError(f"{value!r} is a path, where a file's name should be")
         return value
 
@@ -107,8 +121,7 @@ def _request(record: Record, subject: str) -> VideoRequest:
         seconds=None if frames is None else frames / record["fps"],
         endless=frames is None,
         loras=[(name(lora), strength) for lora, strength in record["loras"]],
-        denoise=1 if "source" in record else None,  # the timesteps are those that were taken
-        sampler=from_stored(SamplerConfig, record["sampler"], subject),
+        sampler=from_stored(SamplerConfig, record["full_sampler"] or record["sampler"], subject),
         **{key: name(record[key]) for key in _PARTS},
         **{field: name(record.get(key)) for key, field in _INPUTS.items()},
         **{key: record[key] for key in _PLAIN},
@@ -124,6 +137,8 @@ def _migrated(version: int, stored: Record) -> Record:
     mode = "replace" if stored["replace"] else "append"
     timeline = [[seconds, text, mode, stored["refresh"]] for seconds, text in stored["timeline"]]
     added: Record = {"fps": 16, "input_vae": None, "keep_original": True, "unrecorded": []}
+    # Of a remake, version 1 kept only the timesteps that were taken.
+    added |= {"denoise": 1 if "source" in stored else None, "full_sampler": None}
     return stored | added | {"timeline": timeline}
 
 
@@ -144,7 +159,7 @@ def changed_keys(path: Path, wanted: Record) -> list[str]:
 def _unsaid_in_version_1(record: Record) -> set[str]:
     """The keys for which version 1 stored what was asked for, or nothing, and not what was used."""
     vague = {"input_vae": None, "negative": None, "attention": "8bit"}
-    return {key for key, value in vague.items() if record.get(key) == value}
+    return {"denoise", "full_sampler"} | {key for key in vague if record.get(key) == vague[key]}
 
 
 def fingerprint(files: Sequence[Path]) -> str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..base.geometry import Size, check_seconds, check_time
-from ..base.outputs import DEFAULT_CRF, check_crf
+from ..base.outputs import DEFAULT_CRF, check_crf, expanded
 from ..config import Order, SamplerChanges, SamplerConfig, check_choice, check_count
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Precision = Literal["bfloat16", "float16", "float32"]
 Mode = Literal["append", "replace", "concat"]
+
+_FILE = str | os.PathLike
 
 DEFAULT_SECONDS = 20
 DEFAULT_DENOISE = 0.5
@@ -55,6 +57,8 @@ class Event:
     """Recompute the cached window under the new text, so that the change shows sooner."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.seconds, Real):
+            raise ValueError(f"an event's time must be a number of seconds; got {self.seconds!r}")
         check_time(self.seconds)
         check_choice("mode", self.mode, Mode)
         _check_text("an event's text", self.text)
@@ -117,15 +121,16 @@ class VideoRequest:
     """H.264 quality, from 1 (best) to 51 (smallest)."""
 
     def __post_init__(self) -> None:
-        self._check_types()
-        loras = [self.loras] if isinstance(self.loras, str | os.PathLike) else self.loras
-        pairs = ((each, 1.0) if isinstance(each, str | os.PathLike) else each for each in loras)
-        object.__setattr__(self, "loras", tuple((name, float(x)) for name, x in pairs))
-        object.__setattr__(self, "events", tuple(sorted(self.events, key=lambda e: e.seconds)))
-        object.__setattr__(self, "size", self.size and tuple(self.size))
+        events = tuple(self.events) if isinstance(self.events, Iterable) else (self.events,)
+        if not all(isinstance(event, Event) for event in events):
+            raise ValueError("events must be a list such as [Event(5, 'the cat jumps')]")
+        object.__setattr__(self, "events", tuple(sorted(events, key=lambda event: event.seconds)))
+        loras = [self.loras] if isinstance(self.loras, _FILE) else self.loras
+        object.__setattr__(self, "loras", tuple(map(_with_strength, loras)))
         for name in ("image", "continue_from", "source"):
-            if isinstance(given := getattr(self, name), str | os.PathLike):
-                object.__setattr__(self, name, Path(given).expanduser())
+            object.__setattr__(self, name, _as_input(name, getattr(self, name)))
+        self._check_types()
+        object.__setattr__(self, "size", self.size and tuple(self.size))
         if self.seconds is not None:
             check_seconds(self.seconds)
         check_count("batch", self.batch, 1)
@@ -139,13 +144,15 @@ class VideoRequest:
         _check_text("the prompt", self.prompt)
         if self.negative is not None:
             _check_text("the negative prompt", self.negative)
-        if not all(isinstance(event, Event) for event in self.events):
-            raise ValueError("events must be a list such as [Event(5, 'the cat jumps')]")
+        for name in ("model", "vae", "input_vae", "text_encoder"):
+            if not isinstance(part := getattr(self, name), _FILE | None):
+                raise ValueError(f"{name} must be a name or a path; got a {type(part).__name__}")
         if not isinstance(self.sampler, SamplerConfig | SamplerChanges):
             raise ValueError("sampler must be a SamplerConfig or a SamplerChanges")
         if not isinstance(self.seed, Integral):
             raise ValueError(f"seed must be a whole number; got {self.seed!r}")
-        if self.size is not None and [isinstance(x, Integral) for x in self.size] != [True] * 2:
+        sides = self.size if isinstance(self.size, Sequence) else ()
+        if self.size is not None and [isinstance(x, Integral) for x in sides] != [True, True]:
             raise ValueError(f"size must be (width, height), such as (832, 480); got {self.size!r}")
 
     def _check_combinations(self) -> None:
@@ -166,7 +173,7 @@ class VideoRequest:
     def check_can_start(self) -> None:
         """Refuse a request that has no first prompt, or that names an input file in vain."""
         blank = isinstance(self.prompt, str) and not self.prompt.strip()
-        if blank and not (self.events and self.events[0].seconds == 0):
+        if blank and not self.opening:
             raise ValueError("give a prompt, or start the timeline with a line at 0:00")
         for given in self.inputs.values():
             if isinstance(given, Path) and not given.is_file():
@@ -185,6 +192,11 @@ class VideoRequest:
         return [file for file in files if file]
 
     @property
+    def opening(self) -> Event | None:
+        """The event at 0, if there is one. It takes the prompt's place from the first frame."""
+        return next((event for event in reversed(self.events) if event.seconds == 0), None)
+
+    @property
     def texts(self) -> list[str | Embedding]:
         """The prompt, the text of each event, and any negative prompt."""
         texts = [self.prompt, *(event.text for event in self.events)]
@@ -198,6 +210,26 @@ class ListEntry:
     prompt: str
     seed: int
     path: Path
+
+
+def _with_strength(lora: Any) -> tuple[str | Path, float]:
+    match lora:
+        case str() | os.PathLike():
+            return _with_strength((lora, 1))
+        case (str() | os.PathLike() as name, Real() as strength):
+            return name if isinstance(name, str) else Path(name), float(strength)
+    raise ValueError("loras must be a list such as ['a.safetensors', ('b.safetensors', 0.5)]")
+
+
+def _as_input(name: str, given: Any) -> Path | LatentVideo | None:
+    if given is None or isinstance(given, _FILE):
+        return expanded(given) if given else None
+    from .latent_video import LatentVideo  # whoever has latents has loaded torch
+
+    if isinstance(given, LatentVideo) and (name != "image" or given.is_image):
+        return given
+    expected = "a path" if name == "image" else "a path, or what a job's latents() gives"
+    raise ValueError(f"{name} must be {expected}; got a {type(given).__name__}")
 
 
 def _check_text(name: str, text: object) -> None:
@@ -225,3 +257,6 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         check_choice("order", self.order, Order)
+        for name in ("offload", "compile"):
+            if (value := getattr(self, name)) not in (True, False, None):
+                raise ValueError(f"{name} must be True, False or None; got {value!r}")

@@ -52,13 +52,15 @@ def _select(x: Tensor, frames: Sequence[int]) -> Tensor:
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
-def _runs(numbers: Sequence[int]) -> list[tuple[slice, slice]]:
-    """Each stretch of consecutive numbers, as a slice of the list and a slice of their values."""
-    starts = [i for i, number in enumerate(numbers) if not i or number != numbers[i - 1] + 1]
-    return [
-        (slice(first, end), slice(numbers[first], numbers[end - 1] + 1))
-        for first, end in zip(starts, [*starts[1:], len(numbers)], strict=True)
-    ]
+def _runs(numbers: Sequence[int], offset: int = 0) -> list[tuple[slice, slice]]:
+    """Each stretch of consecutive numbers, as slices of their indices plus `offset` and of them."""
+    runs, first = [], 0
+    for end, number in enumerate([*numbers[1:], None], 1):
+        if number != numbers[end - 1] + 1:
+            values = slice(numbers[first], numbers[end - 1] + 1)
+            runs.append((slice(offset + first, offset + end), values))
+            first = end
+    return runs
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class _Write:
     """The block's first frame, counted from the start of the pass."""
     frames: int
     runs: list[tuple[slice, slice]]
-    """Pairs of (frames of the block, slots). There is more than one where the ring wraps."""
+    """Pairs of (frames of the pass, slots). There is more than one where the ring wraps."""
     moves: list[tuple[int, int, int]]
     """(frame, slot, offset from where it was written) of earlier frames that change position."""
     filled: int
@@ -110,9 +112,8 @@ class RingCache:
                 # In a full ring a block takes slots that the one before still reads, so the
                 # blocks of a fused pass take turns: write, attend, write, attend.
                 for write in writes:
-                    new_k, new_v = (x.narrow(1, write.first, write.frames) for x in (k, v))
                     for source, slots in write.runs:
-                        ring[0, :, slots], ring[1, :, slots] = new_k[:, source], new_v[:, source]
+                        ring[0, :, slots], ring[1, :, slots] = k[:, source], v[:, source]
                     for frame, slot, offset in write.moves:
                         keys = ring[0, :, slot : slot + 1]
                         if layer not in unmoved[frame]:
@@ -138,10 +139,10 @@ class RingCache:
         assert not leaving, "a view holds fewer frames than the one before it"
         moves = []
         for frame, position in view.earlier.items():
-            if self._positions.get(frame, position) != position:
+            if frame in self._positions and self._positions[frame] != position:
                 self._positions[frame] = position
                 moves.append((frame, self._slots[frame], position - self._written_at[frame]))
-        runs = _runs([self._slots[frame] for frame in view.frames])
+        runs = _runs([self._slots[frame] for frame in view.frames], first)
         return _Write(first, len(view.frames), runs, moves, len(self._slots))
 
     def _evict(self, frame: int) -> int:

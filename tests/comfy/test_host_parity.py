@@ -1,11 +1,14 @@
 """One request through the API, the CLI and a real ComfyUI."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from comfy_models import TEXT_ENCODER, demo_graph, wan_graph, wan_vae
 from front_ends import CASES, TIMELINE, flags_of, frames_of, request_of, write_inputs
 
-from hiar_core import Event, VideoRequest, plan, read_request
+from hiar_core import Event, FileLoader, VideoRequest, plan, read_request
+from hiar_core.checkpoints.text_encoder import load_umt5
 from hiar_core.cli import main
 from hiar_core.video import read_settings
 
@@ -78,11 +81,18 @@ def test_wan_files_a_stock_lora_and_chained_events_are_on_record(host, node, fas
         text_encoder=models / "text_encoders" / TEXT_ENCODER,
         dtype="float32",
     )
-    plan(request).write(tmp_path / "api.mp4")
+    loader = FileLoader()  # the host runs umT5 in float32, and we in bfloat16 where a CPU has it
+    loader.text_encoder = lambda name, device: load_umt5(name, device, torch.float32)
+    plan(request, None, loader).write(tmp_path / "api.mp4")
+    plan(replace(request, events=[Event(1, "waves")]), None, loader).write(
+        tmp_path / "appended.mp4"
+    )
     assert read_settings(path) == read_settings(tmp_path / "api.mp4")
-    # The host runs umT5 and merges the LoRA with its own code, which rounds differently.
-    ours, theirs = (frames_of(each).float() for each in (tmp_path / "api.mp4", path))
-    assert (ours - theirs).abs().mean() < 0.5 * (ours[1:] - ours[:-1]).abs().mean()
+    theirs = frames_of(path).float()
+    right, wrong = (
+        (theirs - frames_of(tmp_path / f"{n}.mp4")).abs().mean() for n in ("api", "appended")
+    )
+    assert right < wrong / 10
 
 
 def test_a_prompt_that_cannot_be_traced_is_listed_as_unrecorded(host):

@@ -15,12 +15,13 @@ from hiar_core.checkpoints import read_checkpoint
 from hiar_core.checkpoints.presets import PRESETS, UNKNOWN
 from hiar_core.config import parse_timesteps
 from hiar_core.interop import values
-from hiar_core.interop.demo import DemoClip, DemoVAE
+from hiar_core.interop.demo import DemoVAE
 from hiar_core.interop.graph import Node
 from hiar_core.interop.parts import LoadedModel, named_codec
 from hiar_core.interop.sampler_inputs import SamplerInputs
 from hiar_core.job.latent_video import FrameRange, encode_continuation, encode_images, encode_video
 from hiar_core.job.model_info import ModelInfo, choose_settings
+from hiar_core.parts import load_text_encoder
 from hiar_core.video import VideoClip, read_frames, read_image
 from hiar_core.video.images import as_frames, is_picture_of
 from hiar_core.wan.fp8 import scaled_fp8
@@ -39,6 +40,8 @@ GRAPH = {
     "concat": ("ConditioningConcat", {"conditioning_to": ["text", 0]}),
     "one": ("LoraLoaderModelOnly", {"model": ["demo", 0], "lora_name": "a", "strength_model": 1}),
     "two": ("LoraLoader", {"model": ["one", 0], "lora_name": "b", "strength_model": 0.5}),
+    "stock": ("UNETLoader", {"weight_dtype": "fp8_e4m3fn"}),
+    "shift": ("ModelSamplingSD3", {"model": ["stock", 0]}),
     "other": ("PowerLoraLoader", {"model": ["one", 0]}),
 }
 
@@ -70,6 +73,23 @@ def test_loras_are_traced_in_order_and_an_unknown_node_leaves_them_unnamed():
     assert DEMO.with_loras(None, str).loras == (("", 1),)
 
 
+def test_the_stock_loaders_fp8_is_found_behind_other_nodes():
+    assert [fed_by(model=source).rounds_to_fp8() for source in ("shift", "two")] == [True, False]
+
+
+def test_latents_are_recorded_as_their_file_only_if_continuing_that_file_gives_them():
+    write_inputs(".")
+    codec, clip, own = DemoVAE((64, 64)).codec, VideoClip("ball.mp4"), DEMO.info.card.settings
+    for latents, unrecorded in [
+        (encode_continuation(codec, clip, (64, 64), own, True), []),
+        (encode_continuation(codec, clip, (64, 64), PRESETS["hiar"].settings, True), ["continue"]),
+        (encode_video(codec, clip, (64, 64)), ["continue"]),
+    ]:
+        named = latents.named(Path("ball.mp4"), "demo")
+        job = plan(VideoRequest("red", model="demo", continue_from=named))
+        assert job.record()["unrecorded"] == unrecorded
+
+
 def as_load_image_gives(path):
     pixels = torch.from_numpy(np.array(Image.open(path)))[None] / 255
     return pixels[..., :3], 1 - pixels[..., 3]
@@ -91,7 +111,7 @@ def test_a_samplers_inputs_give_the_latents_and_the_record_of_the_same_request(c
     inputs = SamplerInputs(
         model=None,
         positive=values.conditioning_of(
-            VideoRequest("a red ball", events=request.events), DemoClip()
+            VideoRequest("a red ball", events=request.events), load_text_encoder("demo")
         ),
         **dict(zip(("width", "height"), request.size or (0, 0), strict=True)),
         seconds=request.seconds or 20,
@@ -123,6 +143,8 @@ def test_wrong_values_are_refused_with_advice():
         values.starting_latent({"samples": torch.zeros(1, 16, 3, 2, 2)}, "prefix")
     with pytest.raises(ValueError, match=r"wan_2\.1_vae"):
         values.from_latent({"samples": torch.ones(1, 4, 8, 8)})
+    with pytest.raises(ValueError, match="events of its own"):
+        values.encoded_event(values.with_events([[small_text(), {}]], EVENTS), "", 1, False, True)
     with pytest.raises(ValueError, match="Concat"):
         values.events_of([[small_text(), {}]] * 2)
     with pytest.raises(ValueError, match=r"other\.safetensors: this is not a Wan"):

@@ -1,5 +1,7 @@
+import gc
 import logging
 import re
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from hiar_core import (
     read_request,
     sample,
 )
-from hiar_core.checkpoints import read_checkpoint, save_model
+from hiar_core.checkpoints import hub, read_checkpoint, save_model
 from hiar_core.cli import main
 from hiar_core.job import file_loader
 from hiar_core.job.writing import write_latents
@@ -91,6 +93,8 @@ def test_latents_continue_as_one_longer_video():
     longer = plan(replace(request, continue_from=plan(request).latents(), seconds=1.5))
     assert (whole(longer).float() - whole(plan(replace(request, seconds=57 / 16)))).abs().max() <= 1
     assert "continue" in longer.record()["unrecorded"]
+    new = plan(replace(longer.request, keep_original=False))
+    assert torch.equal(whole(new), whole(longer)[:, 33:]) and new.frame_count == 24
 
 
 @pytest.mark.parametrize(
@@ -113,6 +117,42 @@ def test_what_a_user_should_know_is_noted_and_logged_once(caplog, fields, note, 
     job = plan(replace(RED, **fields))
     assert whole(job).shape[1] == job.frame_count == frames
     assert "\n".join(job.notes).count(note) == caplog.text.count(note) == 1
+
+
+def test_a_remake_that_is_read_back_takes_another_denoise_as_a_new_request_would():
+    write_inputs(".")
+    request = replace(RED, source="ball.mp4")
+    plan(request).write("a.mp4")
+    read, new = (plan(replace(r, denoise=0.75)) for r in (read_request("a.mp4"), request))
+    assert read.record() == new.record() and len(new.record()["sampler"]["timesteps"]) == 3
+
+
+def test_an_event_at_0_takes_the_prompts_place_also_when_events_come_from_a_generator():
+    events = (Event(0, text) for text in ["a red ball"])
+    assert torch.equal(whole(plan(replace(RED, prompt="a toy", events=events))), whole(plan(RED)))
+
+
+def test_a_job_of_its_own_loader_holds_no_weights_after_a_run(monkeypatch):
+    write_inputs(".")
+    loaded, job = weakref.WeakSet(), plan(replace(RED, image="photo.png"))
+    for name in ("load_model", "load_codec"):
+        real = getattr(file_loader, name)
+        monkeypatch.setattr(
+            file_loader, name, lambda *a, f=real, **k: (x := f(*a, **k), loaded.add(x))[0]
+        )
+    pieces = job.frames()
+    next(pieces)
+    assert len(loaded) == 2
+    pieces.close()
+    gc.collect()
+    assert not loaded
+
+
+def test_the_preset_that_a_lora_brings_is_accepted_for_a_named_model(monkeypatch):
+    frozen = Path(__file__).parents[1] / "stored" / "version1"
+    monkeypatch.setattr(hub, "_fetch", lambda source: frozen / "model.safetensors")
+    job = plan(replace(RED, model="hiar", loras=[frozen / "lora.safetensors"]))
+    assert plan(job.request).record() == job.record() and job.request.preset == "small"
 
 
 def test_a_shorter_remake_is_the_start_of_a_longer_one():
@@ -179,11 +219,24 @@ def test_a_typed_event_equals_one_at_the_second_it_names_and_finish_ends_the_vid
     assert "plan it as interactive" in director.replies[-1]
 
 
+def test_finish_also_ends_a_job_that_gives_latents():
+    class Impatient(Observer):
+        def on_start(self, work, placement, control):
+            control.finish()
+
+    video = plan(replace(RED, seconds=9), RunOptions(order="block_first")).latents(Impatient())
+    assert (video.latents.shape[2], video.frames.count) == (3, 9)
+
+
 def test_no_file_is_replaced_unasked_and_an_input_never_is():
     write_inputs(".")
     before, job = Path("ball.mp4").read_bytes(), plan(replace(RED, continue_from="ball.mp4"))
     with pytest.raises(ValueError, match="also an input"):
         job.write("ball.mp4", overwrite=True)
+    with pytest.raises(ValueError, match="also an input"):
+        plan(replace(RED, continue_from=job.latents())).write("ball.mp4", overwrite=True)
+    with pytest.raises(ValueError, match=r"name the output a\.mp4"):
+        job.write("a.gif")
     with pytest.raises(ValueError, match="exists"):
         plan(RED).write("ball.mp4")
     assert Path("ball.mp4").read_bytes() == before
@@ -195,6 +248,10 @@ def test_no_file_is_replaced_unasked_and_an_input_never_is():
         ({"prompt": " "}, "give a prompt"),
         ({"prompt": ["red"]}, "must be a string"),
         ({"events": [(1, "blue")]}, "Event"),
+        ({"size": 64}, "width, height"),
+        ({"image": torch.ones(2, 2, 3)}, "image must be a path"),
+        ({"loras": ("a.safetensors", 0.5)}, "loras must be a list"),
+        ({"model": torch.nn.Identity()}, "a name or a path"),
         ({"size": "64x64"}, "width, height"),
         ({"size": (60, 64)}, "try 64x64"),
         ({"seed": 1.5}, "whole number"),

@@ -29,6 +29,7 @@ def after(prompt, event):
         ("1 2", "concat", [1, 2, END, 7, END]),
         ("1 2", "replace", [7, END]),
         ("", "append", [7, END]),
+        ("", "concat", [7, END]),
         (Embedding(encoder(["1 2"]), "1 2"), "append", [1, 2, 7, END]),
         (Embedding(encoder(["1 2", "1 2 3 4"])[:1]), "append", [1, 2, END, 7, END]),
     ],

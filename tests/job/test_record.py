@@ -23,7 +23,7 @@ SETTLED = VideoRequest(
     dtype="float32",
 )
 MODES = st.sampled_from(["append", "replace", "concat"])
-NAMES = st.sampled_from(["a.png", "猫 1.mp4", "it's.mov"])
+NAMES = st.sampled_from(["a.png", "猫 1.mp4", "it's.mov", "~nobody here.png"])
 
 
 def reread(record):
@@ -49,7 +49,7 @@ def reread(record):
         }
     ),
     st.one_of(
-        st.fixed_dictionaries({"image": NAMES, "source": NAMES, "denoise": st.just(1)}),
+        st.fixed_dictionaries({"image": NAMES, "source": NAMES, "denoise": st.floats(0.1, 1)}),
         st.fixed_dictionaries({"continue_from": NAMES, "keep_original": st.booleans()}),
         st.just({"endless": True, "seconds": None, "overlap": 3}),
     ),
@@ -61,7 +61,7 @@ def test_any_settled_request_comes_back_from_its_video(common, start):
 
 def test_a_new_field_of_the_request_cannot_be_forgotten_in_the_record():
     stored_otherwise = {"events", "seconds", "endless", "image", "continue_from", "source"}
-    settled_away = {"batch", "denoise", "fast"}
+    settled_away = {"batch", "fast"}
     names = {field.name for field in fields(VideoRequest)}
     assert names - make_record(SETTLED, 16, "").keys() == stored_otherwise | settled_away
 

@@ -1,0 +1,27 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from front_ends import CASES, request_of, write_inputs
+
+from hiar_core import RunOptions, plan
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_job_on_every_gpu_gives_the_frames_and_the_record_of_the_cpu(case, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_inputs(".")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    request = request_of(case)
+    on_cpu = plan(request, RunOptions(devices=["cpu"]))
+    on_gpus = plan(
+        request, RunOptions(devices=gpus[:1] if case == "guided" else gpus, offload=True)
+    )
+    other = plan(replace(request, seed=99), RunOptions(devices=["cpu"]))
+    ours, expected, wrong = (
+        torch.cat(list(j.frames()), 1).float() for j in (on_gpus, on_cpu, other)
+    )
+    assert on_gpus.record() == on_cpu.record()
+    assert (ours - expected).abs().mean() < (wrong - expected).abs().mean() / 4
