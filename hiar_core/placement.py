@@ -31,6 +31,19 @@ class Resources:
     free_if_streamed: Sequence[int] | None = None
     """Each device's bytes if the weights are streamed in as they are needed, where they can be."""
 
+    def place(
+        self, work: Workload, order: Order = "auto", offload: bool | None = None
+    ) -> "Placement":
+        return place(
+            work,
+            self.devices,
+            self.free,
+            order=order,
+            offload=offload,
+            speeds=self.speeds,
+            host_free=self.host_free,
+        )
+
 
 @dataclass(frozen=True)
 class DeviceAssignment:

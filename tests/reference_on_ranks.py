@@ -8,7 +8,6 @@ from safetensors.torch import save_file
 
 from hiar_core import stream
 from hiar_core.memory.workload import Workload
-from hiar_core.placement import place
 from hiar_core.runtime.world import join_world
 
 model, results = tiny_model(), {}
@@ -21,8 +20,7 @@ with join_world(["cpu"]) as world:
             config=case["config"],
             shape=case["shape"],
         )
-        have = world.resources(0, work.dtype)
-        placement = place(work, have.devices, have.free, host_free=have.host_free)
+        placement = world.resources(0, work.dtype).place(work)
         assert len(placement.assignments) == world.size
         if blocks := list(stream(model, **case, placement=placement, ranks=world.pipeline)):
             results[name] = torch.cat(blocks, 2)

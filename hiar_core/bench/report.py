@@ -13,7 +13,6 @@ from ..checkpoints import load_model
 from ..config import SamplerConfig, check_count
 from ..memory.workload import Workload
 from ..parts import load_codec
-from ..placement import place
 from ..runtime.world import World, join_world
 from ..wan.transformer import Architecture, WanTransformer
 from . import pipelined
@@ -101,10 +100,7 @@ def _pipeline(
     compile = options.compile and model.device.type != "cpu"
 
     def run(world: World, work: Workload) -> list[pipelined.Span]:
-        have = world.resources(0, work.dtype)  # which also makes the ranks start together
-        placement = place(
-            work, have.devices, have.free, speeds=have.speeds, host_free=have.host_free
-        )
+        placement = world.resources(0, work.dtype).place(work)  # the ranks also line up here
         spans = pipelined.record(model, work, placement, compile, world.pipeline)
         return [span for part in world.gathered(spans) for span in part]
 

@@ -1,7 +1,6 @@
 """The planner: it settles a request against its model and this machine, and loads no weights."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from ..checkpoints import Card
 from ..config import SamplerConfig
 from ..memory.workload import Workload
 from ..parts import memory_to_load
-from ..placement import Placement, Resources, place
+from ..placement import Placement, Resources
 from ..render import check_overlap
 from ..runtime.run import SOURCE_IS_LOST
 from ..runtime.warm_up import compiling_pays
@@ -303,24 +302,14 @@ def _with_decoder(work: Workload, request: VideoRequest, loader: Loader) -> Work
 
 def _place(work: Workload, options: RunOptions, have: Resources, notes: _Notes) -> Placement:
     """The placement with the weights resident if that fits, or else with them streamed in."""
-
-    def within(free: Sequence[int]) -> Placement:
-        return place(
-            work,
-            have.devices,
-            free,
-            order=options.order,
-            offload=options.offload,
-            speeds=have.speeds,
-            host_free=have.host_free,
-        )
-
     try:
-        placement = within(have.free)
+        placement = have.place(work, options.order, options.offload)
     except MemoryError:
         if have.free_if_streamed is None:
             raise
-        placement = within(have.free_if_streamed)
+        placement = replace(have, free=have.free_if_streamed).place(
+            work, options.order, options.offload
+        )
         notes.warn("The weights don't fit beside the cache, so they will be streamed in.")
     notes.add(f"Expected memory, with {readable_size(have.weight_bytes)} of weights:")
     notes.add(str(placement))

@@ -61,7 +61,7 @@ class LivePreview(Observer):
         self._waiting: dict[int, tuple[Tensor, Message]] = {}  # what has yet to be drawn, by block
         self._drawn: list[Message] = []
         self._began, self._spent = time.perf_counter(), 0.0
-        self._next_block, self._block_frames, self._in_order = 0, 0, False
+        self._next_block, self._in_order = 0, False
 
     def show(self, **fields: Any) -> None:
         """Add to the state, and send it."""
@@ -81,10 +81,7 @@ class LivePreview(Observer):
         self.show(reply=text)
 
     def on_start(self, work: Workload, placement: Placement, control: RunControl) -> None:
-        self.progress, self._block_frames = (
-            Progress(work.block_video_frames),
-            work.block_video_frames,
-        )
+        self.progress = Progress(work.block_video_frames)
         if not self.pictures:
             return
         self._in_order = placement.assignments[0].plan.order == "block_first"
@@ -109,7 +106,7 @@ class LivePreview(Observer):
                 self._next_block = event.block  # so that frames are numbered as their blocks are
         final = event.step == event.steps - 1
         if self._draw and (final or not self._in_order):
-            facts = {"length": self._block_frames, "step": event.step, "final": final}
+            facts = {"length": self.progress.block_video_frames, "step": event.step, "final": final}
             self._offer(event.block, event.estimate[:1].cpu(), facts)
 
     def on_frames(self, frames: Tensor) -> None:

@@ -112,8 +112,8 @@ def event_tokens(prompt: str | Embedding, event: Event, limit: int) -> Tensor:
 
 
 def concatenated(standing: Tensor, event: Tensor, limit: int) -> Tensor:
-    """Two encodings as one. The first gives way to stay under `limit` and leave some padding."""
+    """Two unpadded encodings as one. The first gives way, so that the whole is under `limit`."""
     if event.shape[2] != standing.shape[2]:
         raise ValueError("an event and its standing prompt need the same text encoder")
-    parts = (_without_padding(standing)[:, : max(0, limit - 1 - event.shape[1])], event)
+    parts = (standing[:, : max(0, limit - 1 - event.shape[1])], event)
     return torch.cat([part.expand(max(map(len, parts)), -1, -1) for part in parts], 1)

@@ -16,7 +16,7 @@ from ..base.stored import as_stored, from_stored, parsing
 from ..config import SamplerConfig
 from ..video.reader import Source
 from ..video.settings import read_tag
-from .request import UNNAMED, Event, VideoRequest, words_of
+from .request import INPUT_FIELDS, PART_FIELDS, UNNAMED, Event, VideoRequest, words_of
 
 Record = dict[str, Any]
 
@@ -32,8 +32,6 @@ _PLAIN = (
     "fp8",
     "crf",
 )
-_PARTS = ("model", "vae", "input_vae", "text_encoder")
-_INPUTS = {"image": "image", "continue": "continue_from", "source": "source"}
 
 
 def make_record(request: VideoRequest, fps: int, fingerprint: str) -> Record:
@@ -50,7 +48,7 @@ def make_record(request: VideoRequest, fps: int, fingerprint: str) -> Record:
         "size": [int(side) for side in request.size or ()],
         "frames": None if request.seconds is None else round(request.seconds * fps),
         "fps": fps,
-        **{key: _name(getattr(request, key)) for key in _PARTS},
+        **{key: _name(getattr(request, key)) for key in PART_FIELDS},
         "loras": [[_name(name), strength] for name, strength in request.loras],
         **{key: _name(file or UNNAMED) for key, file in files.items()},
         "sampler": as_stored(sampler.with_denoise(request.denoise or 1)),
@@ -63,7 +61,7 @@ def make_record(request: VideoRequest, fps: int, fingerprint: str) -> Record:
         "negative": request.negative is not None and record["negative"] is None,
         "timeline": any(words_of(event.text) is None for event in request.events),
         "loras": any(name == UNNAMED for name, _ in request.loras),
-        **{key: record[key] == UNNAMED for key in (*_PARTS, *files)},
+        **{key: record[key] == UNNAMED for key in (*PART_FIELDS, *files)},
     }
     if files.keys() >= {"continue", "source"}:  # only latents can be combined like this
         unknown["source"] = True
@@ -122,8 +120,8 @@ def _request(record: Record, subject: str) -> VideoRequest:
         endless=frames is None,
         loras=[(name(lora), strength) for lora, strength in record["loras"]],
         sampler=from_stored(SamplerConfig, record["full_sampler"] or record["sampler"], subject),
-        **{key: name(record[key]) for key in _PARTS},
-        **{field: name(record.get(key)) for key, field in _INPUTS.items()},
+        **{key: name(record[key]) for key in PART_FIELDS},
+        **{field: name(record.get(key)) for key, field in INPUT_FIELDS.items()},
         **{key: record[key] for key in _PLAIN},
     )
 

@@ -24,8 +24,12 @@ Mode = Literal["append", "replace", "concat"]
 
 _FILE = str | os.PathLike
 
+INPUT_FIELDS = {"image": "image", "continue": "continue_from", "source": "source"}
+"""The fields of a request that hold an image or a video, by their keys in the record."""
 DEFAULT_SECONDS = 20
 DEFAULT_DENOISE = 0.5
+PART_FIELDS = ("model", "vae", "input_vae", "text_encoder")
+"""The fields that name a network."""
 UNNAMED = ""
 """In place of a name, for a part that a front end has loaded and cannot trace to a file."""
 
@@ -127,7 +131,7 @@ class VideoRequest:
         object.__setattr__(self, "events", tuple(sorted(events, key=lambda event: event.seconds)))
         loras = [self.loras] if isinstance(self.loras, _FILE) else self.loras
         object.__setattr__(self, "loras", tuple(map(_with_strength, loras)))
-        for name in ("image", "continue_from", "source"):
+        for name in INPUT_FIELDS.values():
             object.__setattr__(self, name, _as_input(name, getattr(self, name)))
         self._check_types()
         object.__setattr__(self, "size", self.size and tuple(self.size))
@@ -144,7 +148,7 @@ class VideoRequest:
         _check_text("the prompt", self.prompt)
         if self.negative is not None:
             _check_text("the negative prompt", self.negative)
-        for name in ("model", "vae", "input_vae", "text_encoder"):
+        for name in PART_FIELDS:
             if not isinstance(part := getattr(self, name), _FILE | None):
                 raise ValueError(f"{name} must be a name or a path; got a {type(part).__name__}")
         if not isinstance(self.sampler, SamplerConfig | SamplerChanges):
@@ -182,8 +186,7 @@ class VideoRequest:
     @property
     def inputs(self) -> dict[str, Path | LatentVideo]:
         """The image and the videos that were given, by their keys in the record."""
-        named = {"image": self.image, "continue": self.continue_from, "source": self.source}
-        return {key: Path(x) if isinstance(x, str) else x for key, x in named.items() if x}
+        return {key: x for key, name in INPUT_FIELDS.items() if (x := getattr(self, name))}
 
     @property
     def input_files(self) -> list[Path]:

@@ -10,7 +10,7 @@ class Progress:
     """The speed of a run and the time that it has left. Call `update` from the run's `on_step`."""
 
     def __init__(self, block_video_frames: int) -> None:
-        self._block_video_frames = block_video_frames
+        self.block_video_frames = block_video_frames
         self.done = 0
         self.total: int | None = None
         """Steps of blocks that the run has to take; None if it is endless or has yet to start."""
@@ -34,7 +34,7 @@ class Progress:
                 self._began = now
             else:
                 rate = (self.done - 1) / (now - self._began)
-            self.fps = rate * self._block_video_frames / event.steps
+            self.fps = rate * self.block_video_frames / event.steps
             if self.total is not None:
                 self.seconds_left = max(0, self.total - self.done) / rate
 

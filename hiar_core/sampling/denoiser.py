@@ -45,7 +45,7 @@ class Denoiser:
         negative: Tensor | None = None,
     ) -> None:
         self.device, self.kernel = model.device, kernel
-        self._model, self._halves, self._guidance = model, functions, guidance
+        self._model, self._functions, self._guidance = model, functions, guidance
         self._uncached = partial(full_attention, kernel=kernel)
 
         @lru_cache(PROMPTS_KEPT)
@@ -80,6 +80,6 @@ class Denoiser:
                 cache.open([block.view for block in blocks]) if cache else self._uncached,
                 start=first.view.position,
                 skip=commit.latents.shape[2] if commit else 0,
-                functions=self._halves,
+                functions=self._functions,
             ).to(latents.dtype)
         return guide(velocity, self._guidance) if guided else velocity

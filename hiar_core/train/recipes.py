@@ -8,6 +8,7 @@ from typing import Any, get_args, get_type_hints
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from ..base.outputs import expanded
 from ..base.prompt_files import read_text
 from .config import CommandConfig, DistillConfig, FinetuneConfig, InitConfig, TrajectoriesConfig
 
@@ -41,7 +42,7 @@ def load_config(command: str, name: str) -> Any:
     Both override the file that it `extends`."""
     path = _find(name, Path())
     values = _values(command, path, ())
-    values["out"] = Path(str(values.get("out") or f"runs/{path.stem}-{command}")).expanduser()
+    values["out"] = expanded(str(values.get("out") or f"runs/{path.stem}-{command}"))
     try:
         return TypeAdapter(CONFIGS[command]).validate_python(values)
     except ValidationError as error:
